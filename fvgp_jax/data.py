@@ -1,0 +1,128 @@
+"""Observations: `Data`, and `stack` for batches of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from fvgp_jax import inputs
+from fvgp_jax.padding import capacity, pad_rows
+from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, placed_like, stack_trees
+
+_LEAVES = ("x", "y", "noise_variance", "valid")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclass(frozen=True, eq=False, init=False)
+class Data:
+    """Observations y at locations x. A pytree.
+
+    Args:
+        x: Locations, (N, D) or (N,). Times are read as Unix seconds.
+        y: Values, (N,) or (N, 1).
+        noise_variance: Known noise variance (not standard deviation), (N,) or one number.
+            The model's own noise adds to it.
+        valid: (N,) booleans. Rows marked False may hold anything, NaN included, and have
+            no effect on any result.
+        dtype: `jnp.float32` to compute in single precision. The default is float64.
+    """
+
+    x: Array
+    y: Array
+    noise_variance: Array
+    valid: Array
+    columns: inputs.Columns
+
+    def __init__(
+        self, x: Any, y: Any, *, noise_variance: Any = None, valid: Any = None, dtype: Any = None
+    ) -> None:
+        dtype = inputs.require_precision(dtype)
+        inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid)
+        columns = inputs.column_names(x)
+        x = inputs.as_inputs(x, "x", dtype)
+        y = inputs.as_per_point(y, "y", x, dtype)
+        noise = 0.0 if noise_variance is None else noise_variance
+        noise = inputs.as_per_point(noise, "noise_variance", x, dtype, scalar=True)
+        valid = inputs.as_mask(valid, x)
+        inputs.require_finite(x, "x", valid, "Remove it, or mark it False in valid=.")
+        inputs.require_finite(y, "y", valid)
+        inputs.require_non_negative(noise, "noise_variance", valid)
+        vars(self).update(x=x, y=y, noise_variance=noise, valid=valid, columns=columns)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
+        return leaves, self.columns
+
+    @classmethod
+    def tree_unflatten(cls, columns: inputs.Columns, leaves: Sequence[Array]) -> "Data":
+        # JAX rebuilds pytrees from batched arrays and placeholders, which the checks would refuse.
+        data = object.__new__(cls)
+        vars(data).update(zip(_LEAVES, leaves, strict=True), columns=columns)
+        return data
+
+    def unchecked(self, **changes: Any) -> "Data":
+        """A copy with some fields replaced, without conversion or checks."""
+        fields = vars(self) | changes
+        return self.tree_unflatten(fields["columns"], [fields[name] for name in _LEAVES])
+
+    def padded(self, size: int) -> "Data":
+        """The same observations, followed by masked rows up to `size`."""
+        return jax.tree.map(lambda leaf: pad_rows(leaf, size), self)
+
+    def filled(self) -> "Data":
+        """The same observations with harmless values in the masked rows: x repeats a valid row."""
+        xp = namespace(self)
+        valid = self.valid
+        return self.unchecked(
+            x=xp.where(valid[:, None], self.x, xp.asarray(self.x)[xp.argmax(valid)]),
+            y=xp.where(valid, self.y, 0),
+            noise_variance=xp.where(valid, self.noise_variance, 0),
+        )
+
+    def with_column_order(self, columns: inputs.Columns, name: str) -> "Data":
+        """The same observations with named columns of x in the given order."""
+        order = inputs.column_order(self.columns, columns, name)
+        return self.unchecked(x=self.x[:, order], columns=columns)
+
+
+def require_single(data: Data) -> Data:
+    """Refuse anything but one data set whose precision is available."""
+    if not isinstance(data, Data):
+        raise TypeError(f"data must be a Data(x, y), not a {type(data).__name__}.")
+    if data.x.ndim != 2:
+        raise ValueError(
+            f"data is a batch, with x of shape {data.x.shape}. Map over it, as in "
+            "jax.vmap(lambda d: fit(model, d))(data)."
+        )
+    inputs.require_precision(data.x.dtype)
+    return data
+
+
+def at_capacity(data: Data, *context: PyTree) -> Data:
+    """The data as compiled code receives it: padded and on its device, unless under a transform."""
+    data = data.unchecked(columns=None)
+    if is_traced(data, context):
+        return data
+    return placed_like(data.padded(capacity(len(data.y))), data)
+
+
+def stack(datasets: Sequence[Data]) -> Data:
+    """One `Data` whose arrays have a leading batch axis, for `jax.vmap`.
+
+    Shorter members are padded with masked rows: x is (B, N, D) for the largest N.
+    """
+    datasets = [require_single(data) for data in datasets]
+    if not datasets:
+        raise ValueError("datasets is empty. Pass at least one Data.")
+    first, size = datasets[0], max(len(data.y) for data in datasets)
+    members = []
+    for i, data in enumerate(datasets):
+        if data.x.shape[1] != first.x.shape[1] or data.x.dtype != first.x.dtype:
+            raise ValueError(
+                f"datasets[{i}] has x of {np.dtype(data.x.dtype)} {data.x.shape} but datasets[0] "
+                f"has {np.dtype(first.x.dtype)} {first.x.shape}. Only N may differ."
+            )
+        members.append(data.with_column_order(first.columns, f"datasets[{i}]").padded(size))
+    return stack_trees(members)

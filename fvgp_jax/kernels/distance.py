@@ -1,0 +1,94 @@
+"""Scaled Euclidean distances, with derivatives that cost no more memory in many dimensions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from fvgp_jax.tracing import Array, namespace
+
+_UNROLLED_COLUMNS = 32  # XLA fuses this many columns into one pass; more only slows compilation
+
+
+def per_column(value: Any, x: Array, name: str) -> Array:
+    """A parameter that is one number or one per column of x, as (D,)."""
+    xp = namespace(value, x)
+    value = xp.asarray(value, x.dtype)
+    if value.shape not in ((), (1,), x.shape[1:]):
+        raise ValueError(
+            f"{name} has shape {value.shape} but the kernel's inputs have shape {x.shape}. "
+            "Pass one number, or one per column."
+        )
+    return xp.broadcast_to(value, x.shape[1:])
+
+
+def squared_distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
+    """Σ_d ((x1_d - x2_d) / lengthscale_d)²: (N1, D) and (N2, D) to (N1, N2).
+
+    `lengthscale` is a number or (D,). NumPy inputs give a NumPy result.
+    """
+    xp = namespace(x1, x2, lengthscale)
+    dtype = xp.result_type(x1, x2, 1.0)
+    x1, x2 = xp.asarray(x1, dtype), xp.asarray(x2, dtype)
+    if x1.ndim != 2 or x1.shape[1:] != x2.shape[1:]:
+        raise ValueError(f"x1 and x2 must be (N1, D) and (N2, D), not {x1.shape} and {x2.shape}.")
+    weights = 1 / per_column(lengthscale, x1, "lengthscale") ** 2
+    return (_differentiable if xp is jnp else _weighted_squares)(x1, x2, weights)
+
+
+def distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
+    """The square root of `squared_distance`, (N1, N2), with derivative 0 where points coincide."""
+    return root(squared_distance(x1, x2, lengthscale))
+
+
+def root(square: Array) -> Array:
+    """A square root whose derivative at 0 is 0 and not infinite."""
+    if namespace(square) is not jnp:
+        return square**0.5
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def _weighted_squares(x1: Array, x2: Array, weights: Array) -> Array:
+    # Subtract first: |a|² + |b|² - 2ab loses every digit on inputs with a large offset.
+    def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        a, b, weight = column
+        return total + weight * (a[:, None] - b[None, :]) ** 2, None
+
+    xp = namespace(x1, x2, weights)
+    total = xp.zeros((len(x1), len(x2)), x1.dtype)
+    if xp is jnp:
+        return jax.lax.scan(add_column, total, (x1.T, x2.T, weights), unroll=_UNROLLED_COLUMNS)[0]
+    for column in zip(x1.T, x2.T, weights, strict=True):
+        total, _ = add_column(total, column)
+    return total
+
+
+def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """Differentiate as thin matrix products; autodiff would keep one (N1, N2) array per column."""
+    x1, x2, weights = primals
+    d1, d2, d_weights = tangents
+    centre = jax.lax.stop_gradient(x2[:1])
+    a, b = x1 - centre, x2 - centre
+
+    def powers(z: Array) -> Array:
+        return jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1)
+
+    def moved(z: Array, dz: Array) -> Array:  # coefficients of `powers` of the other input
+        pull = 2 * weights * dz
+        return jnp.concatenate([0 * z, -pull, (pull * z).sum(axis=1, keepdims=True)], axis=1)
+
+    terms = []
+    if not isinstance(d_weights, SymbolicZero):
+        ones = jnp.ones_like(a)
+        rescaled = [ones * d_weights, -2 * a * d_weights, a**2 @ d_weights[:, None]]
+        terms.append(jnp.concatenate(rescaled, axis=1) @ powers(b).T)
+    if not isinstance(d1, SymbolicZero):
+        terms.append(moved(a, d1) @ powers(b).T)
+    if not isinstance(d2, SymbolicZero):
+        terms.append(powers(a) @ moved(b, d2).T)
+    return _differentiable(x1, x2, weights), sum(terms[1:], terms[0])
+
+
+_differentiable = jax.custom_jvp(_weighted_squares)
+_differentiable.defjvp(_tangent, symbolic_zeros=True)

@@ -1,0 +1,61 @@
+"""A start value for a period: the likelihood has an optimum at every alias, so it must be close."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from fvgp_jax.tracing import Array
+
+_CELLS = 2**14  # the inputs are binned on this many cells, so the cost does not grow with N
+_OVERSAMPLING = 8  # frequencies tried per cycle over the span of the inputs
+
+
+@partial(jax.jit, static_argnames="rank")
+def strongest_period(
+    x: Array, y: Array, valid: Array, low: Array, high: Array, rank: int
+) -> tuple[Array, Array]:
+    """The period in [low, high] of the `rank`-th peak, and the span of x. All inputs are (N,)."""
+    span = jnp.where(jnp.ptp(x) > 0, jnp.ptp(x), 1)
+    position = (x - x.min()) / span
+    cycles, power = _lomb_scargle(position, _detrended(position, y, valid), valid)
+
+    # Past the Nyquist frequency of the typical spacing every peak has an alias just as high.
+    gaps = jnp.diff(jnp.sort(position), append=1.0)
+    nyquist = jnp.maximum(0.5 / jnp.nanmedian(jnp.where(gaps > 0, gaps, jnp.nan)), 2)
+    wanted = (cycles >= span / high) & (cycles <= span / low)
+    resolved = wanted & (cycles >= 1) & (cycles <= nyquist)
+    allowed = jnp.where(resolved.any(), resolved, wanted)
+    noise = jnp.sum(power * allowed) / allowed.sum()
+
+    power = jnp.where(allowed, power, 0)
+    for _ in range(rank + 1):
+        peak = jnp.argmax(power)
+        # A cycle that is not a sine may be strongest at a harmonic: prefer a real fundamental.
+        significant = jnp.maximum(0.05 * power[peak], 10 * noise)
+        for candidate in ((peak + 1) // 2, (peak + 1) // 3):
+            real = (power[candidate] > significant) & (cycles[candidate] >= 2)
+            peak = jnp.where(real, candidate, peak)
+        harmonic = cycles / jnp.maximum(cycles[peak], 1)
+        power = jnp.where(jnp.abs(harmonic - harmonic.round()) * cycles[peak] < 1, 0, power)
+    return jnp.clip(span / jnp.maximum(cycles[peak], 1 / _OVERSAMPLING), low, high), span
+
+
+def _detrended(position: Array, y: Array, valid: Array) -> Array:
+    basis = jnp.vander(2 * position - 1, 3) * valid[:, None]
+    y = jnp.where(valid, y - y[jnp.argmax(valid)], 0)
+    ridge = 1e-6 * jnp.eye(3, dtype=y.dtype)
+    return y - basis @ jnp.linalg.solve(basis.T @ basis + ridge, basis.T @ y)
+
+
+def _lomb_scargle(position: Array, y: Array, valid: Array) -> tuple[Array, Array]:
+    """Cycles per span, and the variance that a sine of that frequency explains."""
+    cell = jnp.round(position * _CELLS).astype(jnp.int32)
+    series = jnp.stack([y, valid.astype(y.dtype)])
+    binned = jnp.zeros((2, _CELLS * _OVERSAMPLING), y.dtype).at[:, cell].add(series)
+    signal, window = jnp.fft.rfft(binned)
+    window = window[::2]  # at twice each frequency
+    signal, count = signal[: len(window)], window[0].real
+    explained = count * jnp.abs(signal) ** 2 - (signal**2 * window.conj()).real
+    power = explained / (1.01 * count**2 - jnp.abs(window) ** 2)
+    return jnp.arange(len(window), dtype=y.dtype) / _OVERSAMPLING, power

@@ -1,0 +1,65 @@
+"""Kernels that repeat. Each maps inputs (N1, D) and (N2, D) to (N1, N2)."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.kernels import profiles
+from fvgp_jax.kernels.distance import per_column, squared_distance
+from fvgp_jax.kernels.periodogram import strongest_period
+from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
+from fvgp_jax.parameters import Bounds, Defaults, Hints, Parameter, Params, with_defaults
+from fvgp_jax.tracing import Array, on_host, stack_trees
+
+
+def _periodic_defaults(hints: Hints) -> Defaults:
+    xp, x = hints.xp, hints.x
+    bounds = hints.bounds.get("period", Bounds(0.0, np.inf))
+    low, high = (per_column(end, x, "The bound on period") for end in (bounds.low, bounds.high))
+    period, span = stack_trees(
+        [
+            on_host(strongest_period(x[:, d], hints.y, hints.valid, low[d], high[d], hints.rank))
+            for d in range(x.shape[1])
+        ]
+    )
+    # A change that slips the phase by a fraction of a cycle over the span is already large.
+    step = 0.25 * period * xp.minimum(period / span, 1)
+    return {
+        "variance": variance_default(hints),
+        "lengthscale": Parameter.positive(xp.ones_like(period) * len(period) ** 0.5, 1e-2, 1e3),
+        "period": Parameter(period, period / 10, period * 10, step, True),
+    }
+
+
+@with_defaults(_periodic_defaults)
+def periodic(x1: Array, x2: Array, params: Params) -> Array:
+    """variance exp(-2 Σ_d sin²(π (x1_d - x2_d) / period_d) / lengthscale_d²), (N1, N2).
+
+    `period` is a number or (D,), in the units of x. `lengthscale` is a number or (D,), without
+    units: below 1, a cycle has finer structure than a sine. Summing over columns, and not
+    taking the sine of the Euclidean distance, makes it a covariance in any dimension.
+    """
+    period = per_column(params["period"], x1, "period")
+    lengthscale = per_column(params["lengthscale"], x1, "lengthscale")
+    origin = jax.lax.stop_gradient(x2[:1])  # keeps the angles small for inputs with an offset
+
+    def on_circles(x: Array) -> Array:
+        angle = 2 * jnp.pi * (x - origin) / period
+        return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
+
+    squared_chord = squared_distance(on_circles(x1), on_circles(x2), jnp.tile(lengthscale, 2))
+    return params["variance"] * profiles.gaussian(squared_chord)
+
+
+def _quasi_periodic_defaults(hints: Hints) -> Defaults:
+    return _periodic_defaults(hints) | {"decay": lengthscale_default(hints)}
+
+
+@with_defaults(_quasi_periodic_defaults)
+def quasi_periodic(x1: Array, x2: Array, params: Params) -> Array:
+    """`periodic` times exp(-|(x1 - x2) / decay|² / 2), (N1, N2): a cycle whose shape drifts.
+
+    `decay` is a number or (D,), in the units of x.
+    """
+    drift = profiles.gaussian(squared_distance(x1, x2, params["decay"]))
+    return periodic(x1, x2, params) * drift

@@ -1,0 +1,41 @@
+"""Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D)."""
+
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, with_defaults
+from fvgp_jax.tracing import Array, namespace
+
+
+@with_defaults(lambda hints: {})
+def zero(x: Array, params: Params) -> Array:
+    """0 everywhere. Maps (N, D) to (N,)."""
+    return namespace(x).zeros(len(x), x.dtype)
+
+
+def _constant_defaults(hints: Hints) -> Defaults:
+    return {"mean": Parameter.location(hints.mean(hints.y), hints.spread(hints.y))}
+
+
+@with_defaults(_constant_defaults)
+def constant(x: Array, params: Params) -> Array:
+    """`params["mean"]` everywhere. Maps (N, D) to (N,)."""
+    return params["mean"] + zero(x, params)
+
+
+def _linear_defaults(hints: Hints) -> Defaults:
+    xp, origin, spread = hints.xp, hints.mean(hints.x), hints.spread(hints.x)
+    scaled = (hints.x - origin) / spread * hints.valid[:, None]
+    ridge = 1e-3 * xp.eye(len(origin), dtype=origin.dtype)  # constant and repeated columns
+    slope = xp.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (hints.y - hints.mean(hints.y)))
+    return _constant_defaults(hints) | {
+        "slope": Parameter.location(slope / spread, hints.spread(hints.y) / spread),
+        "origin": Parameter.frozen(origin),
+    }
+
+
+@with_defaults(_linear_defaults)
+def linear(x: Array, params: Params) -> Array:
+    """mean + slope · (x - origin). Maps (N, D) to (N,).
+
+    `slope` and `origin` are (D,). `origin` may be left out, and is then 0. `fit` fixes it at
+    the centre of the data, so that `mean` does not depend on where the zero of x is.
+    """
+    return params["mean"] + ((x - params.get("origin", 0)) * params["slope"]).sum(axis=1)

@@ -1,0 +1,105 @@
+"""`Model`: the functions that make up a Gaussian process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+
+from fvgp_jax import kernels, means
+from fvgp_jax import noise as noises
+from fvgp_jax.parameters import Params
+from fvgp_jax.tracing import Array, namespace
+
+PointFunction: TypeAlias = Callable[[Array, Params], Array]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A Gaussian-process prior and its noise. Static and hashable: the numbers are in `params`.
+
+    The default is Matérn-3/2 with one length scale per dimension, a constant mean and
+    learned noise. All pieces read the same `params`, and must be pure functions.
+
+    Attributes:
+        kernel: `kernel(x1, x2, params) -> (N1, N2)`, on the features.
+        mean: `mean(x, params) -> (N,)`, on the raw inputs.
+        noise: `noise(x, params) -> (N,)`, variances on the raw inputs, added to the data's
+            known noise. None leaves the known noise alone.
+        features: `features(x, params) -> (N, F)`, applied to each row before the kernel.
+        solver: How the linear algebra is done. None is `Exact()`.
+    """
+
+    kernel: kernels.Kernel = kernels.matern32
+    mean: PointFunction = means.constant
+    noise: PointFunction | None = noises.constant
+    features: PointFunction | None = None
+    solver: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("kernel", "mean", "noise", "features"):
+            piece = getattr(self, name)
+            if not callable(piece) and (piece is not None or name in ("kernel", "mean")):
+                raise TypeError(
+                    f"{name} must be a function, not {piece!r}. Numbers belong in params, known "
+                    "noise in Data(noise_variance=), and no mean is mean=means.zero."
+                )
+
+    def features_at(self, params: Params, x: Array) -> Array:
+        """What the kernel sees of x: (N, D) to (N, F)."""
+        if self.features is None:
+            return x
+        features = _call("features", self.features, params, x).astype(x.dtype)
+        if features.ndim not in (1, 2) or len(features) != len(x):
+            raise ValueError(
+                f"features returned shape {features.shape} for x of shape {x.shape}. "
+                "It must return one row per point."
+            )
+        return features.reshape(len(x), -1)
+
+    def mean_at(self, params: Params, x: Array) -> Array:
+        """The prior mean: (N, D) to (N,)."""
+        return _per_point("mean", self.mean, params, x)
+
+    def noise_at(self, params: Params, x: Array) -> Array:
+        """The model's noise variance: (N, D) to (N,)."""
+        return _per_point("noise", self.noise or means.zero, params, x)
+
+    def covariance(self, params: Params, features1: Array, features2: Array) -> Array:
+        """The prior covariance: features (N1, F) and (N2, F) to (N1, N2)."""
+        matrix = _call("kernel", self.kernel, params, features1, features2)
+        if matrix.shape != (len(features1), len(features2)):
+            raise ValueError(
+                f"kernel returned shape {matrix.shape} for inputs of shapes {features1.shape} and "
+                f"{features2.shape}. It must return {(len(features1), len(features2))}."
+            )
+        return matrix.astype(features1.dtype)
+
+    def variance(self, params: Params, features: Array) -> Array:
+        """The prior variance: features (N, F) to (N,)."""
+        return jax.vmap(lambda row: self.covariance(params, row, row)[0, 0])(features[:, None])
+
+
+def _call(role: str, piece: Callable[..., Array], params: Params, *inputs: Array) -> Array:
+    if hasattr(piece, "defaults") and piece is not means.zero and not isinstance(params, dict):
+        raise TypeError(
+            f"The model's {role} reads its parameters by name, but params is not a dict. For a "
+            "flat vector, pass your own functions, or mean=means.zero and noise=None."
+        )
+    try:
+        result = piece(*inputs, params)
+    except KeyError as missing:
+        raise ValueError(
+            f"The model's {role} reads {missing}, which params does not have. Add it to params."
+        ) from missing
+    return namespace(result).asarray(result)
+
+
+def _per_point(role: str, piece: PointFunction, params: Params, x: Array) -> Array:
+    values = _call(role, piece, params, x).astype(x.dtype)
+    if values.shape not in ((), (len(x),), (len(x), 1)):
+        raise ValueError(
+            f"{role} returned shape {values.shape} for x of shape {x.shape}. "
+            "It must return one value per point."
+        )
+    return namespace(values).broadcast_to(values.reshape(-1), (len(x),))

@@ -1,0 +1,157 @@
+"""Parameters: their conversion, their bounds, and how a model's pieces propose defaults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.inputs import as_floats
+from fvgp_jax.tracing import Array, PyTree, namespace, pytree
+
+Params: TypeAlias = PyTree
+Piece = TypeVar("Piece", bound=Callable[..., Array])
+
+
+@pytree
+class Bounds:
+    """The range of one parameter, ends included. Each end is a number or has its shape.
+
+    Equal ends freeze the parameter. A range above zero is searched in log space.
+    """
+
+    low: Any = -np.inf
+    high: Any = np.inf
+
+
+@pytree
+class Parameter:
+    """A parameter's start value and range, in natural units.
+
+    `step` is a change of the size that matters to the fit; it sets the optimiser's scale.
+    `log` allows log space where the range is above zero. It is False for a location, such
+    as a mean, whose sign depends on where the user's zero is.
+    """
+
+    start: Array
+    low: Array
+    high: Array
+    step: Array
+    log: Array
+
+    @staticmethod
+    def positive(start: Array, low: Array, high: Array) -> "Parameter":
+        """A scale, searched in log space."""
+        return Parameter(start, low, high, start, True)
+
+    @staticmethod
+    def location(start: Array, step: Array) -> "Parameter":
+        """A value of either sign, within a thousand steps of its start."""
+        return Parameter(start, start - 1e3 * step, start + 1e3 * step, step, False)
+
+    @staticmethod
+    def frozen(value: Array) -> "Parameter":
+        """A value that training leaves alone, unless the user gives it bounds."""
+        xp = namespace(value)
+        return Parameter(value, value, value, xp.where(value == 0, 1, xp.abs(value)), True)
+
+
+def is_parameter(node: Any) -> bool:
+    return isinstance(node, Parameter)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a piece of a model sees when it proposes defaults.
+
+    Attributes:
+        x: Its inputs, (N, D). Masked rows repeat a valid one.
+        y: The values that it has to explain, (N,).
+        valid: (N,) booleans.
+        bounds: The user's bounds for this piece's parameters, by name.
+        rank: How many equal terms precede it in a sum. Equal terms must start apart.
+    """
+
+    x: Array
+    y: Array
+    valid: Array
+    bounds: dict[str, Any] = field(default_factory=dict)
+    rank: int = 0
+
+    @property
+    def xp(self) -> Any:
+        """The array module to compute with."""
+        return namespace(self.x, self.y, self.valid)
+
+    def mean(self, values: Array) -> Array:
+        """The mean of the valid rows; exact if they are all equal."""
+        xp = self.xp
+        first = xp.asarray(values)[xp.argmax(self.valid)]
+        weights = self.valid.astype(values.dtype)
+        return first + weights @ (values - first) / weights.sum()
+
+    def spread(self, values: Array) -> Array:
+        """The standard deviation of the valid rows; their size, or 1, if they are all equal."""
+        xp = self.xp
+        centre = self.mean(values)
+        variance = self.mean((values - centre) ** 2)
+        return xp.sqrt(xp.where(variance > 0, variance, xp.where(centre == 0, 1, centre**2)))
+
+
+Defaults: TypeAlias = dict[str, Any]  # a Parameter, or more Defaults, for each name
+ANY_NAME = "*"  # a key in Defaults: names without a default may be in use too
+
+
+def with_defaults(defaults: Callable[[Hints], Defaults]) -> Callable[[Piece], Piece]:
+    """Decorate a kernel, mean or noise function so that `fit` needs no start values for it.
+
+    `defaults(hints)` returns a `Parameter` for each name that the function reads.
+    """
+
+    def attach(piece: Piece) -> Piece:
+        piece.defaults = defaults  # type: ignore[attr-defined]
+        return piece
+
+    return attach
+
+
+def defaults_of(piece: Any, hints: Hints) -> Defaults:
+    """The defaults that a piece proposes. A plain function proposes none, and may read any name."""
+    return piece.defaults(hints) if hasattr(piece, "defaults") else {ANY_NAME: None}
+
+
+def starts_of(defaults: Defaults) -> Params:
+    """The start values in a tree of `Parameter`s."""
+    return jax.tree.map(lambda parameter: parameter.start, defaults, is_leaf=is_parameter)
+
+
+def path_name(root: str, path: tuple[Any, ...]) -> str:
+    """A leaf's name as the user would write it: `params['trend']['variance']`."""
+    return root + jax.tree_util.keystr(path)
+
+
+def _is_number_list(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(n, Real) for n in node)
+
+
+def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
+    """Parameters as float arrays. A list of numbers is one array; float32 arrays stay float32."""
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> Array:
+        if isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == jnp.float32:
+            return as_floats(leaf, name, np.float32)
+        if isinstance(leaf, jax.Array | np.ndarray | float):
+            return as_floats(leaf, name, dtype)
+        return as_floats(leaf, path_name(name, path), dtype)
+
+    return jax.tree.map_with_path(convert, params, is_leaf=_is_number_list)
+
+
+def require_finite_params(params: Params, name: str = "params") -> None:
+    """Refuse concrete parameters that are NaN or infinite."""
+    for path, leaf in jax.tree.leaves_with_path(params):
+        if not isinstance(leaf, jax.core.Tracer) and not np.isfinite(leaf).all():
+            raise ValueError(f"{path_name(name, path)} is {leaf}. Pass finite values.")

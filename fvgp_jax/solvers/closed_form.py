@@ -1,0 +1,45 @@
+"""The closed-form derivative of a Gaussian log density, in whatever its matrix was built from."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from fvgp_jax.solvers import dense
+from fvgp_jax.tracing import Array, hoist
+
+
+def log_density(build: Callable[[], dense.System]) -> Array:
+    """The log density of the system that `build()` returns, differentiable in all it closes over.
+
+    Any derivative costs one gradient, and reverse mode keeps that gradient but no matrix. Where
+    the factorisation fails, the value is -inf and the gradient 0.
+    """
+    closed, values = hoist(build)
+    return _log_density(closed, values)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _log_density(build: Callable[..., dense.System], values: list[Array]) -> Array:
+    return dense.factorize(build(values)).log_likelihood
+
+
+@partial(_log_density.defjvp, symbolic_zeros=True)
+def _tangent(build: Callable[..., dense.System], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (values,), (tangents,) = primals, tangents
+    moving = {i: values[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+    def rebuild(moved: dict[int, Array]) -> tuple[Any, Array]:
+        system = build([moved.get(i, value) for i, value in enumerate(values)])
+        return (system.strips, system.noise, system.residual), system.valid
+
+    parts, pull_back, valid = jax.vjp(rebuild, moving, has_aux=True)
+    value, d_parts = dense.log_density_and_gradient(dense.System(*parts, valid))
+    (gradient,) = pull_back(d_parts)
+    tangent = jnp.zeros_like(value)
+    for i, slope in gradient.items():
+        tangent += jnp.sum(jnp.where(value > -jnp.inf, slope, 0) * tangents[i]).astype(value.dtype)
+    return value, tangent

@@ -1,0 +1,96 @@
+"""The log marginal likelihood, and what a solver must provide."""
+
+from functools import partial
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from fvgp_jax.data import Data, at_capacity, require_single
+from fvgp_jax.model import Model
+from fvgp_jax.parameters import Params, as_params, require_finite_params
+from fvgp_jax.solvers.exact import Exact
+from fvgp_jax.tracing import Array, is_traced, on_host
+
+
+class Solver(Protocol):
+    """A frozen dataclass with these methods. All but `check` are traced."""
+
+    def check(self, data: Data) -> None:
+        """Refuse data that this solver cannot take."""
+
+    def log_likelihood(self, model: Model, params: Params, data: Data) -> Array:
+        """A scalar: -inf, with a zero gradient, on failure."""
+
+    def condition(self, model: Model, params: Params, data: Data) -> Any:
+        """A pytree with a `log_likelihood`, and whatever `moments` needs."""
+
+    def moments(self, model: Model, params: Params, state: Any, x: Array) -> tuple[Array, Array]:
+        """The latent mean and variance at a block of points x: (M, D) to (M,) and (M,)."""
+
+    def covariance(self, model: Model, params: Params, state: Any, x: Array) -> Array:
+        """The latent covariance: (M, D) to (M, M)."""
+
+
+def solver_of(model: Model) -> Solver:
+    """The model's solver, or the exact one."""
+    return model.solver or Exact()
+
+
+def check_problem(model: Model, data: Data) -> None:
+    """Refuse a model and data that do not make a problem."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
+    solver_of(model).check(require_single(data))
+
+
+def log_likelihood(model: Model, params: Params, data: Data) -> Array:
+    """log p(y | x, params), a scalar.
+
+    Differentiable, to any order and in either mode, in `params`, in the data, and in values that
+    the model's functions close over. If the covariance matrix cannot be factorised, the result
+    is -inf with a zero gradient under a transform, and an exception outside one.
+    """
+    check_problem(model, data)
+    params = as_params(params, data.x.dtype)
+    value = compiled_log_likelihood(model, params, at_capacity(data, params))
+    require_factorized(value, model, params, data)
+    return value
+
+
+@partial(jax.jit, static_argnames="model")
+def compiled_log_likelihood(model: Model, params: Params, data: Data) -> Array:
+    """`log_likelihood` without conversion, padding or checks."""
+    return solver_of(model).log_likelihood(model, params, data)
+
+
+def require_factorized(value: Array, model: Model, params: Params, data: Data) -> None:
+    """If a concrete log-likelihood is -inf, find the cause and raise it."""
+    if is_traced(value) or float(value) > -np.inf:
+        return
+    require_finite_params(params)
+    data = data.filled()
+    features = model.features_at(params, data.x)
+    parts = {
+        "features": features,
+        "mean": model.mean_at(params, data.x),
+        "noise": model.noise_at(params, data.x),
+        "kernel's variance": model.variance(params, features),
+        "kernel": model.covariance(params, features[:256], features),
+    }
+    for role, values in on_host(parts).items():
+        if not np.isfinite(values).all():
+            raise ValueError(f"The model's {role} is NaN or infinite at params = {_show(params)}.")
+        if role in ("noise", "kernel's variance") and values.min() < 0:
+            raise ValueError(
+                f"The model's {role} is negative ({values.min():.3g}) at params = {_show(params)}. "
+                "Variances must be zero or more."
+            )
+    raise np.linalg.LinAlgError(
+        f"The covariance matrix is not positive definite at params = {_show(params)}. Add noise, "
+        "or test a kernel of your own with kernels.check_kernel."
+    )
+
+
+def _show(params: Params) -> str:
+    return str(jax.tree.map(lambda a: a.tolist() if a.size < 20 else "...", on_host(params)))

@@ -1,0 +1,97 @@
+"""What lets one piece of code serve both eager calls and calls under jit, vmap or grad."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any  # a JAX array, a tracer, or a NumPy array
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+STATIC = {"static": True}  # field metadata: part of a pytree's structure, not one of its leaves
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass that JAX transforms can take and return."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf is a tracer, so that its value cannot be read now."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, else `numpy`, which compiles nothing."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def on_host(tree: T) -> T:
+    """The tree with every concrete leaf as a NumPy array."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
+
+
+def placed_like(tree: T, source: PyTree) -> T:
+    """The tree as JAX arrays, on the device that `source` was put on (else the default one)."""
+    for leaf in jax.tree.leaves(source):
+        if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed:
+            devices = leaf.devices()
+            return jax.device_put(tree, next(iter(devices)) if len(devices) == 1 else None)
+    return jax.device_put(tree)
+
+
+def stack_trees(trees: list[T]) -> T:
+    """One tree whose leaves have a new leading axis."""
+    trees = on_host(trees)
+    return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *trees)
+
+
+def take(tree: T, index: Any) -> T:
+    """Index the leading axis of every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree if is_traced(index) else on_host(tree))
+
+
+def select(condition: Array, chosen: T, other: T) -> T:
+    """`where` on whole trees, for a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def while_loop(running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` under a transform, and a Python loop over compiled steps outside one.
+
+    Outside, Ctrl-C works between steps, and the parts of a step are compiled separately, so
+    that a part which does not depend on the data's size is compiled once for all sizes.
+    """
+    while not is_traced(keep_going := running(state)):
+        if not keep_going:
+            return state
+        state = step(state)
+    return jax.lax.while_loop(running, step, state)
+
+
+def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> T:
+    """Apply `function` along the leading axis, one entry at a time, and stack the results."""
+    if traced:
+        return jax.lax.map(function, rows)
+    count = len(jax.tree.leaves(rows)[0])
+    return stack_trees([function(take(rows, i)) for i in range(count)])
+
+
+def hoist(function: Callable[..., T], *args: PyTree) -> tuple[Callable[..., T], list[Array]]:
+    """Return `(closed, values)` such that `closed(values, *args) == function(*args)`.
+
+    `values` are the arrays that `function` closes over, which a custom derivative rule must
+    receive as arguments. `jax.closure_convert` would leave traced integers and masks behind.
+    """
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
+
+    def closed(values: list[Array], *args: PyTree) -> T:
+        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves(args)))
+
+    return closed, list(traced.consts)

@@ -1,0 +1,76 @@
+"""Start values and bounds from the data, so that a fit depends on neither units nor offsets."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from fvgp_jax.data import Data
+from fvgp_jax.model import Model
+from fvgp_jax.padding import capacity
+from fvgp_jax.parameters import (
+    Bounds,
+    Hints,
+    Params,
+    as_params,
+    defaults_of,
+    is_parameter,
+    require_finite_params,
+    starts_of,
+)
+from fvgp_jax.solvers.likelihood import check_problem
+from fvgp_jax.tracing import PyTree, is_traced, namespace, on_host, placed_like
+from fvgp_jax.training.overrides import as_bounds, merged, named, overridden
+
+
+def init_params(model: Model, data: Data, params: Params = None) -> Params:
+    """The start values that `fit` would use, as a pytree; `params` overrides what it names."""
+    starts = as_params(starts_of(resolve(model, data, params)), data.x.dtype)
+    return starts if is_traced(starts) else placed_like(starts, data)
+
+
+def default_bounds(model: Model, data: Data, params: Params = None) -> PyTree:
+    """The bounds that `fit` would use: a `Bounds` for each entry of `init_params`."""
+    parameters = resolve(model, data, params)
+    return jax.tree.map(lambda p: Bounds(p.low, p.high), parameters, is_leaf=is_parameter)
+
+
+def resolve(
+    model: Model, data: Data, params: Params = None, bounds: Any = None, fixed: Any = None
+) -> PyTree:
+    """A `Parameter` for each entry of the model's params, after the user's overrides."""
+    check_problem(model, data)
+    dtype = data.x.dtype
+    params, bounds = on_host(as_params(params, dtype)), as_bounds(bounds)
+    if isinstance(fixed, dict):
+        if any(isinstance(value, bool | np.bool_) for value in jax.tree.leaves(fixed)):
+            raise TypeError('fixed takes names, as in ["mean"], or values, as in {"mean": 0.0}.')
+        values = on_host(as_params(fixed, dtype, "fixed"))
+        params, fixed = merged(params, values), jax.tree.map(lambda _: True, values)
+    elif fixed is not None:
+        fixed = named(fixed)
+    require_finite_params(params)
+    by_name = isinstance(params, dict | None)
+    defaults = _defaults(model, data, params or {}, bounds) if by_name else None
+    return overridden(defaults, params, bounds, fixed)
+
+
+def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
+    """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
+    if not is_traced(data):  # a user's JAX functions are about to run on it
+        data = data.padded(capacity(len(data.y)))
+    data = on_host(data).filled()
+    bounds = bounds if isinstance(bounds, dict) else {}
+    raw = Hints(data.x, data.y, data.valid, bounds)
+    defaults = defaults_of(model.mean, raw)
+    if model.features is not None:
+        defaults |= defaults_of(model.features, raw)
+    starts = merged(starts_of(defaults), params)
+    residual = data.y - on_host(model.mean_at(starts, data.x))
+    # Where the mean explains everything, the values themselves set the scale.
+    residual = namespace(residual).where(((residual != 0) & data.valid).any(), residual, data.y)
+    features = on_host(model.features_at(starts, data.x))
+    defaults |= defaults_of(model.kernel, Hints(features, residual, data.valid, bounds))
+    if model.noise is not None:
+        defaults |= defaults_of(model.noise, Hints(data.x, residual, data.valid, bounds))
+    return defaults

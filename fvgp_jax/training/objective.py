@@ -1,0 +1,89 @@
+"""What training maximises, and the result that it returns."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.data import Data, at_capacity
+from fvgp_jax.model import Model
+from fvgp_jax.parameters import Params
+from fvgp_jax.solvers.likelihood import compiled_log_likelihood, require_factorized
+from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
+from fvgp_jax.training.defaults import resolve
+from fvgp_jax.training.search import Loss, Status
+from fvgp_jax.training.space import Space
+
+LogPrior: TypeAlias = Callable[[Params], Array]
+
+
+class ConvergenceWarning(UserWarning):
+    """Training stopped before it reached an optimum."""
+
+
+class Fit(NamedTuple):
+    """The result of training. A pytree; under vmap every field has the batch axis.
+
+    Attributes:
+        params: The best parameters seen.
+        log_likelihood: The log marginal likelihood there, without any prior.
+        converged: Whether that is a local optimum, to the tolerance.
+        status: Why training stopped, as the number of a `Status`.
+        steps: How often the likelihood was evaluated.
+    """
+
+    params: Params
+    log_likelihood: Array
+    converged: Array
+    status: Array
+    steps: Array
+
+
+@pytree
+class Objective:
+    """log p(y | params) + log_prior(params)."""
+
+    model: Model = field(metadata=STATIC)
+    log_prior: LogPrior | None = field(metadata=STATIC)
+    data: Data
+
+    def prior(self, params: Params) -> Array:
+        value = 0.0 if self.log_prior is None else self.log_prior(params)
+        if np.shape(value) != ():
+            raise ValueError(f"log_prior returned shape {np.shape(value)}. Sum it to a scalar.")
+        return value
+
+    def __call__(self, params: Params) -> Array:
+        value = compiled_log_likelihood(self.model, params, self.data)
+        return value + jnp.asarray(self.prior(params), value.dtype)
+
+
+def training_loss(
+    model: Model, data: Data, params: Params, bounds: Any, fixed: Any, log_prior: LogPrior | None
+) -> Loss:
+    """Check the arguments that all training functions share, and pose their problem."""
+    space = Space.of(resolve(model, data, params, bounds, fixed), data.x.dtype)
+    objective = Objective(model, log_prior, at_capacity(data, space))
+    return Loss(objective, space if is_traced(space, data) else placed_like(space, data))
+
+
+def result(loss: Loss, point: Array, value: Array, status: Array, steps: Array) -> Fit:
+    """The `Fit` at a point with the given loss. Outside a transform, failure raises or warns."""
+    objective = loss.objective
+    if is_traced(point, value):
+        params = loss.space.params(point)
+        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        return Fit(params, likelihood, status == Status.CONVERGED, status, steps)
+    point, value, status = on_host((point, value, status))
+    params, why = on_host(loss.space).params(point), Status(int(status))
+    if why == Status.FAILED:
+        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        require_factorized(likelihood, objective.model, params, objective.data)
+        raise ValueError(f"Cannot train: {why.message}, {params}. Check log_prior and the kernel.")
+    if why != Status.CONVERGED:
+        warnings.warn(f"Training did not converge: {why.message}.", ConvergenceWarning, 3)
+    likelihood = (-value - np.asarray(objective.prior(params))).astype(value.dtype)
+    return placed_like(Fit(params, likelihood, status == Status.CONVERGED, status, steps), loss)

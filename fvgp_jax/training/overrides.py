@@ -1,0 +1,165 @@
+"""Lay the user's start values, bounds and frozen names over the defaults, entry by entry."""
+
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import jax
+import numpy as np
+
+from fvgp_jax.inputs import as_floats
+from fvgp_jax.parameters import ANY_NAME, Bounds, Parameter, Params, is_parameter, path_name
+from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, on_host
+
+
+def as_bounds(bounds: Any) -> PyTree:
+    """A tree of `Bounds`. A pair of numbers, or an array of pairs (..., 2), is one too."""
+
+    def is_range(node: Any) -> bool:
+        pair = type(node) in (tuple, list) and all(isinstance(n, Real) for n in node)
+        return pair or isinstance(node, Bounds)
+
+    def convert(path: tuple[Any, ...], node: Any) -> Bounds:
+        name = path_name("bounds", path)
+        if not isinstance(node, Bounds):
+            pairs = on_host(as_floats(node, name))
+            if pairs.shape[-1:] != (2,):
+                raise ValueError(f"{name} is {node!r}. Pass Bounds(low, high).")
+            node = Bounds(pairs[..., 0], pairs[..., 1])
+        low, high = on_host((as_floats(node.low, name), as_floats(node.high, name)))
+        if not is_traced(low, high) and not np.all(low <= high):
+            raise ValueError(f"{name} runs from {low} to {high}. The low end must come first.")
+        return Bounds(low, high)
+
+    if type(bounds) is list and bounds and all(type(row) in (list, tuple) for row in bounds):
+        bounds = np.asarray(bounds)  # one pair per entry of a flat vector
+    return jax.tree.map_with_path(convert, bounds, is_leaf=is_range)
+
+
+def merged(base: Params, extra: Params) -> Params:
+    """`base` with the entries that `extra` names replaced, at any depth of dicts."""
+    if isinstance(base, dict) and isinstance(extra, dict):
+        return base | {name: merged(base.get(name), value) for name, value in extra.items()}
+    return base if extra is None else extra
+
+
+def named(fixed: Any) -> PyTree:
+    """Names such as "mean" or "trend.variance" as nested dicts that end in True."""
+    tree: PyTree = {}
+    for name in [fixed] if isinstance(fixed, str) else fixed:
+        if not isinstance(name, str):
+            raise TypeError(f"fixed takes names, or a dict of names and values, not {name!r}.")
+        branch: PyTree = True
+        for key in reversed(name.split(".")):
+            branch = {key: branch}
+        tree = merged(tree, branch)
+    return tree
+
+
+def overridden(default: Any, start: Any, bounds: Any, fixed: Any, path: str = "") -> PyTree:
+    """A tree of `Parameter`s. Any argument may be None, and `bounds` or `fixed` a whole branch."""
+    if isinstance(default, dict) and not isinstance(start, dict | None):
+        raise TypeError(f"params{path} must be a dict with the names {_names(default)}.")
+    if isinstance(default, dict) or (default is None and type(start) is dict):
+        default, start = {ANY_NAME: None} if default is None else default, start or {}
+        names = _names(default | start if ANY_NAME in default else default)
+        for argument, given in {"params": start, "bounds": bounds, "fixed": fixed}.items():
+            for name in given if isinstance(given, dict) else ():
+                if name not in names:
+                    raise ValueError(
+                        f"{argument}{path} names {name!r}, which is not one of {names}. Check the "
+                        "spelling; a parameter of your own needs a start value in params."
+                    )
+        return {
+            name: overridden(
+                *(_entry(tree, name) for tree in (default, start, bounds, fixed)),
+                f"{path}[{name!r}]",
+            )
+            for name in names
+        }
+    if is_parameter(default) or isinstance(start, np.ndarray | jax.Array):
+        if not isinstance(start, np.ndarray | jax.Array | None) or isinstance(fixed, dict):
+            raise TypeError(f"params{path} is one array, with no named parts.")
+        return _parameter(default, start, bounds, fixed, path)
+    if isinstance(fixed, dict):
+        raise TypeError(f"fixed names parts of params{path}, which is no dict. Use equal bounds.")
+    if bounds is None or isinstance(bounds, Bounds):
+        bounds = jax.tree.map(lambda _, whole=bounds: whole, start)
+    return jax.tree.map_with_path(
+        lambda at, leaf, own: _parameter(None, leaf, own, fixed, path_name(path, at)), start, bounds
+    )
+
+
+def _names(tree: dict[str, Any]) -> list[str]:
+    return [name for name in tree if name != ANY_NAME]
+
+
+def _entry(tree: Any, name: str) -> Any:
+    return tree.get(name) if isinstance(tree, dict) else tree
+
+
+def _parameter(
+    default: Parameter | None, start: Array, bounds: Any, fixed: Any, path: str
+) -> Parameter:
+    if default is None:
+        parameter = _without_default(start, bounds)
+    else:
+        parameter = default if start is None else _restarted(default, start, path)
+    if bounds is not None:
+        parameter = _bounded(parameter, bounds, start is not None, path)
+    if fixed:
+        return replace(parameter, low=parameter.start, high=parameter.start)
+    if not is_traced(parameter) and np.any(parameter.start < parameter.low):
+        raise ValueError(f"params{path} is {start}. Start it above zero, or freeze it with fixed=.")
+    return parameter
+
+
+def _without_default(start: Array, bounds: Any) -> Parameter:
+    """A parameter known only by its start, whose size is the best guess at its scale."""
+    xp = namespace(start, bounds)
+    # The sizes of a network's single weights say nothing about how far they should move.
+    like_weights = (start < 0).any() & (start.size > 1) & (bounds is None)
+    step = xp.where(like_weights | (start == 0), 1, xp.abs(start))
+    return Parameter(start, -np.inf, np.inf, step, True)
+
+
+def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
+    """The default moved to the user's start, with its range widened if that lies outside."""
+    xp = namespace(default, start)
+    old, low, high, step, log = (xp.asarray(leaf) for leaf in jax.tree.leaves(default))
+    frozen = xp.all(low == high)
+    if start.shape != old.shape and start.size == 1:  # one value shared by all columns
+        old, low, high, step = old.mean(), low.min(), high.max(), step.mean()
+    elif start.shape != old.shape:
+        raise ValueError(f"params{path} has shape {start.shape} but the model needs {old.shape}.")
+    scale = log & (low > 0)
+    step = step * xp.where(scale & (start > 0), start / xp.where(scale, old, 1), 1)
+    wide_low = xp.where(scale, xp.where(start > 0, start / 100, low), start - 1e3 * step)
+    wide_high = xp.where(scale, start * 100, start + 1e3 * step)
+    outside = (start < low) | (start > high)
+    low = xp.where(outside, xp.minimum(low, wide_low), low)
+    high = xp.where(outside, xp.maximum(high, wide_high), high)
+    return Parameter(start, xp.where(frozen, start, low), xp.where(frozen, start, high), step, log)
+
+
+def _bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> Parameter:
+    if not isinstance(bounds, Bounds):
+        raise TypeError(f"bounds{path} must be one Bounds(low, high), not {bounds!r}.")
+    xp = namespace(parameter, bounds)
+    start, low, high = xp.asarray(parameter.start), bounds.low, bounds.high
+    try:
+        low, high = xp.broadcast_to(low, start.shape), xp.broadcast_to(high, start.shape)
+    except ValueError:
+        raise ValueError(
+            f"bounds{path} has ends of shapes {low.shape} and {high.shape}, but the parameter has "
+            f"shape {start.shape}. Pass numbers, or arrays of that shape."
+        ) from None
+    inside = xp.clip(start, low, high).astype(start.dtype)
+    if own_start and not is_traced(inside) and np.any(inside != start):
+        raise ValueError(
+            f"params{path} starts at {start}, outside its bounds from {low} to {high}. "
+            "Move the start or widen the bounds."
+        )
+    moved = parameter.log & (low > 0) & (start > 0)
+    step = parameter.step * xp.where(moved, inside / xp.where(moved, start, 1), 1)
+    return Parameter(inside, low, high, step, parameter.log)
