@@ -4,11 +4,11 @@ from fvgp_jax.tracing import Array, namespace, on_host
 
 
 def capacity(size: int) -> int:
-    """The padded size for `size` points: 32, 64, then steps of 64 or at most 1/16 of the size."""
+    """The padded size for `size` points: 32, 72, then steps of 64 or at most 1/16 of the size."""
     if size <= 32:
         return 32
     step = max(64, 1 << size.bit_length() >> 5)
-    return -(-size // step) * step
+    return -((8 - size) // step) * step + 8  # rows of 2ᵏ numbers would collide in the cache
 
 
 def pad_rows(array: Array, size: int, *, repeat: bool = False) -> Array:

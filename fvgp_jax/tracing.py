@@ -58,6 +58,8 @@ def take(tree: T, index: Any) -> T:
 
 def select(condition: Array, chosen: T, other: T) -> T:
     """`where` on whole trees, for a scalar condition."""
+    if not is_traced(condition):
+        return chosen if condition else other
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 

@@ -33,8 +33,8 @@ def squared_distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
     x1, x2 = xp.asarray(x1, dtype), xp.asarray(x2, dtype)
     if x1.ndim != 2 or x1.shape[1:] != x2.shape[1:]:
         raise ValueError(f"x1 and x2 must be (N1, D) and (N2, D), not {x1.shape} and {x2.shape}.")
-    weights = 1 / per_column(lengthscale, x1, "lengthscale") ** 2
-    return (_differentiable if xp is jnp else _weighted_squares)(x1, x2, weights)
+    lengthscale = per_column(lengthscale, x1, "lengthscale")
+    return (_differentiable if xp is jnp else _sum_of_squares)(x1, x2, lengthscale)
 
 
 def distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
@@ -49,46 +49,50 @@ def root(square: Array) -> Array:
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
-def _weighted_squares(x1: Array, x2: Array, weights: Array) -> Array:
-    # Subtract first: |a|² + |b|² - 2ab loses every digit on inputs with a large offset.
-    def add_column(total: Array, column: tuple[Array, Array, Array]) -> tuple[Array, None]:
-        a, b, weight = column
-        return total + weight * (a[:, None] - b[None, :]) ** 2, None
+def _scaled(x: Array, x2: Array, lengthscale: Array) -> Array:
+    """Inputs as (D, N), in length scales from one of them, so that an offset costs no digits."""
+    return (x - x2[:1].sum(axis=0, keepdims=True)).T / lengthscale[:, None]
 
-    xp = namespace(x1, x2, weights)
+
+def _sum_of_squares(x1: Array, x2: Array, lengthscale: Array) -> Array:
+    # Subtract, then square: |a|² + |b|² - 2ab would blur close points and not give 0 for equal ones.
+    def add_column(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (column[0][:, None] - column[1][None, :]) ** 2, None
+
+    xp = namespace(x1, x2, lengthscale)
+    columns = _scaled(x1, x2, lengthscale), _scaled(x2, x2, lengthscale)
     total = xp.zeros((len(x1), len(x2)), x1.dtype)
     if xp is jnp:
-        return jax.lax.scan(add_column, total, (x1.T, x2.T, weights), unroll=_UNROLLED_COLUMNS)[0]
-    for column in zip(x1.T, x2.T, weights, strict=True):
+        return jax.lax.scan(add_column, total, columns, unroll=_UNROLLED_COLUMNS)[0]
+    for column in zip(*columns, strict=True):
         total, _ = add_column(total, column)
     return total
 
 
 def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Differentiate as thin matrix products; autodiff would keep one (N1, N2) array per column."""
-    x1, x2, weights = primals
-    d1, d2, d_weights = tangents
-    centre = jax.lax.stop_gradient(x2[:1])
-    a, b = x1 - centre, x2 - centre
+    x1, x2, lengthscale = primals
+    d1, d2, d_lengthscale = tangents
+    a, b = (_scaled(x, x2, lengthscale).T for x in (x1, x2))
 
     def powers(z: Array) -> Array:
         return jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1)
 
-    def moved(z: Array, dz: Array) -> Array:  # coefficients of `powers` of the other input
-        pull = 2 * weights * dz
+    def moved(z: Array, dx: Array) -> Array:  # coefficients of `powers` of the other input
+        pull = 2 * dx / lengthscale[None]
         return jnp.concatenate([0 * z, -pull, (pull * z).sum(axis=1, keepdims=True)], axis=1)
 
     terms = []
-    if not isinstance(d_weights, SymbolicZero):
-        ones = jnp.ones_like(a)
-        rescaled = [ones * d_weights, -2 * a * d_weights, a**2 @ d_weights[:, None]]
+    if not isinstance(d_lengthscale, SymbolicZero):
+        rate = (-2 * d_lengthscale / lengthscale)[None]
+        rescaled = [jnp.broadcast_to(rate, a.shape), -2 * a * rate, a**2 @ rate.T]
         terms.append(jnp.concatenate(rescaled, axis=1) @ powers(b).T)
     if not isinstance(d1, SymbolicZero):
         terms.append(moved(a, d1) @ powers(b).T)
     if not isinstance(d2, SymbolicZero):
         terms.append(powers(a) @ moved(b, d2).T)
-    return _differentiable(x1, x2, weights), sum(terms[1:], terms[0])
+    return _differentiable(x1, x2, lengthscale), sum(terms[1:], terms[0])
 
 
-_differentiable = jax.custom_jvp(_weighted_squares)
+_differentiable = jax.custom_jvp(_sum_of_squares)
 _differentiable.defjvp(_tangent, symbolic_zeros=True)

@@ -24,7 +24,7 @@ def log_density(build: Callable[[], dense.System]) -> Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _log_density(build: Callable[..., dense.System], values: list[Array]) -> Array:
-    return dense.factorize(build(values)).log_likelihood
+    return dense.log_density(build(values))
 
 
 @partial(_log_density.defjvp, symbolic_zeros=True)

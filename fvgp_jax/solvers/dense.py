@@ -1,7 +1,8 @@
 """Linear algebra of one Gaussian vector with a ready covariance matrix.
 
-Matrices are held by rows of their upper triangle. That is the memory layout of the lower
-triangle that LAPACK wants, so nothing large is ever transposed.
+A large matrix is held as strips of its lower triangle and factorised strip by strip. That skips
+the kernel's upper triangle, and leaves most of the work to matrix products, which XLA does fast.
+Factors are stored upper triangular: that is the memory layout of LAPACK's lower triangle.
 """
 
 import math
@@ -14,14 +15,15 @@ import numpy as np
 from fvgp_jax.tracing import Array
 
 # The noise is never below this share of the prior variance: less is lost in the rounding errors
-# of the factorisation. A floor, not an addition, so that ordinary results are exact.
+# of the factorisation. The floor is a smooth maximum: it leaves ordinary results exact, and has no
+# kink for the fit of noise-free data to stall on.
 JITTER = {np.dtype(np.float64): 1e-11, np.dtype(np.float32): 1e-4}
 
 
 class System(NamedTuple):
     """residual ~ N(0, K + diag(noise)) over the valid rows.
 
-    `strips` are K[s:t, s:] for consecutive ranges s:t; a whole K is one strip. The rest are (N,).
+    `strips` are K[s:, s:t] for consecutive ranges s:t; a whole K is one strip. The rest are (N,).
     """
 
     strips: tuple[Array, ...]
@@ -41,41 +43,21 @@ class Factor(NamedTuple):
 
 
 def strip_edges(size: int) -> list[int]:
-    """Where to cut K. Strips skip its lower triangle, but each adds to the time to compile."""
-    count = 1 if size < 400 else 2 if size < 800 else 4
-    return [size * i // count // 8 * 8 for i in range(count)] + [size]
-
-
-def _spans(system: System) -> list[tuple[int, int]]:
-    size = len(system.residual)
-    return [(size - s.shape[1], size - s.shape[1] + s.shape[0]) for s in system.strips]
+    """Where to cut K. More strips save arithmetic, but each adds to the time to compile."""
+    count = 1 + sum(size >= threshold for threshold in (160, 900, 2500))
+    width = size // count // 16 * 16 + 8  # rows of 2ᵏ numbers would collide in the cache
+    return [width * i for i in range(count)] + [size]
 
 
 def floored_noise(prior_variance: Array, noise: Array) -> Array:
     """The noise with its floor; NaN if either variance is negative, so that the factor fails."""
-    floored = jnp.maximum(noise, JITTER[noise.dtype] * prior_variance)
+    floor = JITTER[noise.dtype] * prior_variance
+    floored = noise + floor * (floor / jnp.where(floor > 0, noise + floor, 1))
     return floored * jnp.where((noise >= 0) & (prior_variance >= 0), 1, jnp.nan)
 
 
 def _prior_variance(system: System) -> Array:
     return jnp.concatenate([jnp.diagonal(strip) for strip in system.strips])
-
-
-def _on_diagonal(strip: Array, values: Array) -> Array:
-    return jnp.where(jnp.eye(*strip.shape, dtype=bool), values[:, None], 0)
-
-
-@jax.custom_jvp
-def _cholesky(matrix: Array) -> Array:
-    """U with UᵀU = matrix, reading only its upper triangle."""
-    return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-
-
-@_cholesky.defjvp
-def _cholesky_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # JAX's own rule reads the whole tangent, so mirror the triangle that is meaningful.
-    matrix, tangent = (jnp.triu(a) + jnp.triu(a, 1).T for a in (*primals, *tangents))
-    return jax.jvp(lambda a: jax.lax.linalg.cholesky(a).T, (matrix,), (tangent,))
 
 
 def whiten(upper: Array, rows: Array) -> Array:
@@ -88,43 +70,74 @@ def unwhiten(upper: Array, rows: Array) -> Array:
     return jax.scipy.linalg.solve_triangular(upper.T, rows.T, lower=True, trans=1).T
 
 
-def factorize(system: System) -> Factor:
-    """The Cholesky factor, the weights of the posterior mean, and the log density."""
+def cholesky(matrix: Array) -> Array:
+    """U with UᵀU = matrix, for a symmetric matrix; NaN if it is not positive definite."""
+    return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+
+
+class _Panel(NamedTuple):
+    """Columns s:t of the Cholesky factor L, and the same rows of L⁻¹ residual."""
+
+    upper: Array  # L[s:t, s:t]ᵀ
+    below: Array  # L[t:, s:t]
+    white: Array
+
+
+def _eliminate(system: System) -> tuple[list[_Panel], Array]:
+    """The panels of the factor, and the log density."""
     valid = system.valid
-    noise = floored_noise(_prior_variance(system), system.noise)
-    diagonal = jnp.where(valid, noise, 1)
-    rows = []
-    for (s, t), strip in zip(_spans(system), system.strips, strict=True):
-        strip = jnp.where(valid[s:t, None] & valid[None, s:], strip, 0)
-        rows.append(jnp.pad(strip + _on_diagonal(strip, diagonal[s:t]), ((0, 0), (s, 0))))
-    upper = _cholesky(jnp.concatenate(rows))
-    white = whiten(upper, jnp.where(valid, system.residual, 0))
-    terms = white**2 / 2 + jnp.log(jnp.diagonal(upper)) + math.log(2 * math.pi) / 2
-    value = -jnp.sum(terms, where=valid)
-    jitter = jnp.max(jnp.where(valid, noise - system.noise, 0))
-    value = jnp.where(jnp.isfinite(value), value, -jnp.inf)
-    return Factor(upper, unwhiten(upper, white), valid, jitter, value)
+    diagonal = jnp.where(valid, floored_noise(_prior_variance(system), system.noise), 1)
+    residual = jnp.where(valid, system.residual, 0)
+    panels: list[_Panel] = []
+    for strip in system.strips:
+        height, width = strip.shape
+        rows = valid[-height:]
+        strip = jnp.where(rows[:, None] & rows[None, :width], strip, 0)
+        for below in (panel.below[-height:] for panel in panels):
+            strip -= below @ below[:width].T
+        upper = cholesky(strip[:width] + _diagonal_matrix(diagonal[-height:][:width]))
+        below = whiten(upper, strip[width:]) if height > width else strip[width:]
+        panels.append(_Panel(upper, below, whiten(upper, residual[:width])))
+        residual = residual[width:] - below @ panels[-1].white
+    terms = jnp.concatenate([p.white**2 / 2 + jnp.log(jnp.diagonal(p.upper)) for p in panels])
+    value = -jnp.sum(terms + math.log(2 * math.pi) / 2, where=valid)
+    return panels, jnp.where(jnp.isfinite(value), value, -jnp.inf)
 
 
-def inverse_strips(upper: Array, spans: list[tuple[int, int]]) -> list[Array]:
-    """C⁻¹[s:t, s:] for each span, from the last one back (Takahashi's recursion).
+def _diagonal_matrix(values: Array) -> Array:
+    return jnp.where(jnp.eye(len(values), dtype=bool), values[None], 0)
 
-    Nearly all of its work is matrix products, which XLA does faster than LAPACK's solves.
-    """
+
+def log_density(system: System) -> Array:
+    """The log density; -inf if the matrix is not positive definite."""
+    return _eliminate(system)[1]
+
+
+def factorize(system: System) -> Factor:
+    """The factor of a system that is one strip."""
+    (panel,), value = _eliminate(system)
+    added = floored_noise(_prior_variance(system), system.noise) - system.noise
+    jitter = jnp.max(added, where=system.valid, initial=0)
+    return Factor(panel.upper, unwhiten(panel.upper, panel.white), system.valid, jitter, value)
+
+
+def _invert(panels: list[_Panel]) -> tuple[list[Array], Array]:
+    """The strips of C⁻¹, from the last one back by Takahashi's recursion, and C⁻¹ residual."""
     strips: list[Array] = []
-    trailing = None  # C⁻¹[t:, t:]
-    for s, t in reversed(spans):
-        root = whiten(upper[s:t, s:t], jnp.eye(t - s, dtype=upper.dtype))
-        corner = root @ root.T
+    trailing, weights = None, panels[0].white[:0]  # C⁻¹[t:, t:] and the weights from t on
+    for upper, below, white in reversed(panels):
+        weights = jnp.concatenate([unwhiten(upper, white - weights @ below), weights])
+        root = whiten(upper, jnp.eye(len(upper), dtype=upper.dtype))
+        strip = root @ root.T
         if trailing is None:
-            strip = trailing = corner
+            trailing = strip
         else:
-            coupling = root @ upper[s:t, t:]
-            side = -coupling @ trailing
-            strip = jnp.concatenate([corner - side @ coupling.T, side], axis=1)
-            trailing = jnp.concatenate([strip, jnp.concatenate([side.T, trailing], axis=1)])
+            coupling = below @ root.T
+            side = -trailing @ coupling
+            strip = jnp.concatenate([strip - coupling.T @ side, side])
+            trailing = jnp.concatenate([strip, jnp.concatenate([side.T, trailing])], axis=1)
         strips.insert(0, strip)
-    return strips
+    return strips, weights
 
 
 def log_density_and_gradient(system: System) -> tuple[Array, tuple[tuple[Array, ...], Array, Array]]:
@@ -132,20 +145,22 @@ def log_density_and_gradient(system: System) -> tuple[Array, tuple[tuple[Array, 
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.
     """
-    factor, spans = factorize(system), _spans(system)
-    weights, inverse = factor.weights, inverse_strips(factor.upper, spans)
+    panels, value = _eliminate(system)
+    inverse, weights = _invert(panels)
     precision = jnp.concatenate([jnp.diagonal(strip) for strip in inverse])
     d_diagonal = jnp.where(system.valid, weights**2 - precision, 0) / 2
     _, through_floor = jax.vjp(floored_noise, _prior_variance(system), system.noise)
-    d_variance, d_noise = (jnp.where(system.valid, d, 0) for d in through_floor(d_diagonal))
+    d_variance, d_noise = through_floor(d_diagonal)
     d_strips = []
-    for (s, t), strip in zip(spans, inverse, strict=True):
-        # Entries right of the diagonal block stand for their mirror images too.
-        share = jnp.where(jnp.arange(strip.shape[1]) < t - s, 0.5, 1).astype(strip.dtype)
-        d_strip = share[None] * (weights[s:t, None] * weights[None, s:] - strip)
-        diagonal = (d_diagonal + d_variance)[s:t, None]
-        d_strips.append(jnp.where(jnp.eye(*strip.shape, dtype=bool), diagonal, d_strip))
-    return factor.log_likelihood, (tuple(d_strips), d_noise, -weights)
+    for strip in inverse:
+        height, width = strip.shape
+        rows = weights[-height:]
+        # Entries below the diagonal block stand for their mirror images too.
+        share = jnp.where(jnp.arange(height) < width, 0.5, 1).astype(strip.dtype)
+        d_strip = share[:, None] * (rows[:, None] * rows[None, :width] - strip)
+        diagonal = (d_diagonal + d_variance)[-height:, None]
+        d_strips.append(jnp.where(jnp.eye(height, width, dtype=bool), diagonal, d_strip))
+    return value, (tuple(d_strips), d_noise, -weights)
 
 
 def moments(factor: Factor, cross: Array, prior_variance: Array) -> tuple[Array, Array]:

@@ -73,7 +73,7 @@ def system(
     features = model.features_at(params, data.x)
     edges = dense.strip_edges(len(features)) if strips else [0, len(features)]
     return features, dense.System(
-        tuple(model.covariance(params, features[s:t], features[s:]) for s, t in pairwise(edges)),
+        tuple(model.covariance(params, features[s:], features[s:t]) for s, t in pairwise(edges)),
         data.noise_variance + model.noise_at(params, data.x),
         data.y - model.mean_at(params, data.x),
         data.valid,

@@ -23,7 +23,7 @@ class _Detached:
 
 def depends_on_tracers(loss: Loss) -> bool:
     """Whether the loss holds traced values, or its functions close over some."""
-    return is_traced(loss) or is_traced(hoist(loss, loss.space.lower)[1])
+    return is_traced(loss) or is_traced(hoist(lambda: loss.with_gradient(loss.space.lower))[1])
 
 
 def detached(loss: Loss) -> Any:

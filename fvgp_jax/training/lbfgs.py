@@ -1,22 +1,41 @@
-"""L-BFGS in a box: optax supplies the curvature model; the bounds and the line search are here."""
+"""L-BFGS in a box: optax supplies the curvature model; the bounds and the line search are here.
 
+Outside a transform this bookkeeping runs in NumPy, where it needs no compilation.
+"""
+
+import functools
+import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fvgp_jax.tracing import Array, select
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select
 from fvgp_jax.training.search import Limits, Loss, Search
 
+_MEMORY = 20  # pairs of a step and the change of the gradient over it
 _NEAR_BOUND = 1e-3  # closer than this, go straight to the bound; creeping up on it jams a search
 _REACH = 2.0  # the longest step, unless the last one was long too
+
+
+class _Curvature(NamedTuple):
+    count: Array
+    moves: Array
+    turns: Array
+    weights: Array
+
+    @staticmethod
+    def unknown(like: np.ndarray) -> "_Curvature":
+        pairs = np.zeros((_MEMORY, len(like)), like.dtype)
+        return _Curvature(np.int32(0), pairs, pairs, np.zeros(_MEMORY, like.dtype))
 
 
 class _Line(NamedTuple):
     """The line being searched: trial = clip(point + length direction)."""
 
-    curvature: Any  # optax's state
+    curvature: _Curvature
     direction: Array
     length: Array
     promised: Array  # the gain that the curvature model expects of a full step
@@ -27,75 +46,86 @@ class LBFGS:
     """The default optimiser."""
 
     def start(self, point: Array) -> Search:
-        return _start(point)
+        if not is_traced(point):
+            _compile_meanwhile(len(point), point.dtype, jax.enable_x64.value)
+        zeros, one = np.zeros(point.shape, point.dtype), np.ones((), point.dtype)
+        return Search.at(point, (_Line(_Curvature.unknown(zeros), zeros, one, one), 0 * one))
 
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
-        return advance(search, *loss.with_gradient(search.trial), limits)
+        with np.errstate(all="ignore"):  # failed trials are infinite, and are never selected
+            return advance(search, *on_host(loss.with_gradient(search.trial)), limits)
 
 
-def _preconditioner() -> Any:
-    import optax  # a quarter of a second, so only once it is needed
-
-    return optax.scale_by_lbfgs(memory_size=20)
-
-
-@jax.jit
-def _start(point: Array) -> Search:
-    curvature = jax.tree.map(
-        lambda a: a.astype(point.dtype) if a.ndim else a, _preconditioner().init(point)
-    )
-    one = jnp.ones((), point.dtype)
-    return Search.at(point, _Line(curvature, jnp.zeros_like(point), one, one))
-
-
-@jax.jit
 def advance(search: Search, loss: Array, gradient: Array, limits: Limits) -> Search:
     """Take in the loss and gradient at the trial point, and choose the next one."""
+    xp = namespace(loss)
     new, better = search.having_seen(loss, gradient)
-    line, move = search.memory, search.trial - search.point
-    slope, change = jnp.vdot(search.gradient, move), loss - search.loss
+    (line, rounding), move = search.memory, search.trial - search.point
+    slope, change = search.gradient @ move, loss - search.loss
 
-    # When even the slope promises nothing, the change in the loss is its rounding error.
-    exhausted = ~better & (jnp.abs(slope) < 1e-2 * limits.tolerance)
-    rounding = jnp.where(jnp.isfinite(change), jnp.abs(change), 0)
-    at_noise_floor = exhausted & (line.promised < 10 * (limits.tolerance + rounding))
-    had_memory = line.curvature.count > 1
+    # Over a short move the gradients fix the change, so any excess is the loss's rounding error.
+    excess = abs(change - (slope + gradient @ move) / 2)
+    short = (abs(move).max(initial=0) < 1e-3) & xp.isfinite(excess)
+    rounding = xp.where(short, xp.maximum(excess, rounding / 2), rounding)
+    exhausted = ~better & (abs(slope) < 1e-2 * limits.tolerance + rounding)
+    at_noise_floor = exhausted & (line.promised < 10 * limits.tolerance + 100 * rounding)
+    stalled = exhausted & (on_host(line.curvature.count) <= 1)  # else forget, and try again
 
-    turned = _new_line(new, search, limits, forget=~better | (search.steps == 0))
-    shrink = jnp.nan_to_num(-slope / (2 * (change - slope)), nan=0.25)  # the parabola's minimum
-    shorter = line._replace(length=line.length * jnp.clip(shrink, 0.1, 0.5))
-    line = select(better | exhausted, turned, shorter)
+    shrink = xp.fmin(xp.fmax(slope / (2 * (slope - change)), 0.1), 0.5)  # a parabola's minimum
+    shorter = line._replace(length=line.length * shrink)
+    line = select(better | exhausted, _new_line(new, search, limits), shorter)
 
     steepness = limits.steepness(new.point, new.gradient)
     settled = better & (-change < limits.tolerance) & (line.promised < limits.tolerance)
     converged = (steepness <= limits.tolerance) | (settled & (steepness < 1e3 * limits.tolerance))
-    new = new._replace(trial=limits.clip(new.point + line.length * line.direction), memory=line)
-    return new.judged(limits, converged | at_noise_floor, stalled=exhausted & ~had_memory)
+    trial = limits.clip(new.point + line.length * line.direction)
+    new = new._replace(trial=trial, memory=(line, rounding))
+    return new.judged(limits, converged | at_noise_floor, stalled)
 
 
-def _new_line(new: Search, old: Search, limits: Limits, forget: Array) -> _Line:
-    point, gradient = new.point, new.gradient
-    wall = jnp.where(gradient > 0, limits.lower, limits.upper)
-    free = (jnp.abs(wall - point) > _NEAR_BOUND) & (limits.lower < limits.upper)
-    downhill = jnp.where(free, gradient, 0)
+def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
+    xp, point, gradient = namespace(new.point, new.gradient), new.point, new.gradient
+    last: _Line = old.memory[0]
+    wall = xp.where(gradient > 0, limits.lower, limits.upper)
+    free = abs(wall - point) > _NEAR_BOUND
 
     # Powell's damping keeps the curvature positive; where it is not, steps grow fivefold.
-    move = jnp.where(free, point - old.point, 0)
-    turn = jnp.where(move != 0, gradient - old.gradient, 0)
-    expected = jnp.where(move != 0, -old.memory.length * old.gradient, 0)
-    seen, modelled = jnp.vdot(move, turn), jnp.vdot(move, expected)
-    share = jnp.where(seen < 0.2 * modelled, 0.8 * modelled / (modelled - seen), 1)
+    move = free * (point - old.point)
+    turn = (move != 0) * (gradient - old.gradient)
+    expected = (move != 0) * (-last.length * old.gradient)
+    seen, modelled = move @ turn, move @ expected
+    share = xp.where(seen < 0.2 * modelled, 0.8 * modelled / (modelled - seen), 1)
     turn = share * turn + (1 - share) * expected
-    forget |= ~(jnp.vdot(move, turn) > 0)
+    scaled, curvature = _precondition(last.curvature, move, turn, free * gradient)
 
-    # optax forms the new pair from the differences to its stored point and gradient.
-    curvature = jax.tree.map(lambda a: jnp.where(forget, 0, a), old.memory.curvature)
-    curvature = curvature._replace(params=point - move, updates=downhill - turn)
-    scaled, updated = _preconditioner().update(downhill, curvature, point)
-    updated = jax.tree.map(lambda a, like: a.astype(like.dtype), updated, curvature)
+    direction = xp.where(free, -on_host(scaled), xp.where(gradient == 0, 0, wall - point))
+    direction = xp.where(limits.clip(point + direction) == point, 0, direction)
+    reach = xp.maximum(_REACH, 2 * abs(move).max(initial=0))
+    length = xp.minimum(1, reach / abs(direction).max(initial=0))
+    return _Line(curvature, direction, length, -gradient @ direction / 2)
 
-    direction = jnp.where(free, -scaled, jnp.where(gradient == 0, 0, wall - point))
-    direction = jnp.where(limits.clip(point + direction) == point, 0, direction).astype(point.dtype)
-    reach = jnp.maximum(_REACH, 2 * jnp.max(jnp.abs(move), initial=0))
-    length = jnp.minimum(1, reach / jnp.max(jnp.abs(direction), initial=0))
-    return _Line(updated, direction, length, -jnp.vdot(gradient, direction) / 2)
+
+@jax.jit
+def _precondition(
+    curvature: _Curvature, move: Array, turn: Array, gradient: Array
+) -> tuple[Array, _Curvature]:
+    """Learn a pair, or forget all if it is unusable; then apply the inverse Hessian's model."""
+    import optax  # a quarter of a second, so only once it is needed
+
+    count, *pairs = (jnp.where(move @ turn > 0, part, 0) for part in curvature)
+    # optax forms the pair from the differences to its stored point and gradient.
+    state: Any = optax.ScaleByLBFGSState(count, -move, gradient - turn, *pairs)
+    scaled, state = optax.scale_by_lbfgs(_MEMORY).update(gradient, state, jnp.zeros_like(move))
+    return scaled, _Curvature(state.count, *state[3:])
+
+
+@functools.cache
+def _compile_meanwhile(size: int, dtype: np.dtype, x64: bool) -> None:
+    """Import optax and compile its part on another core, while the likelihood is compiled."""
+
+    def compile() -> None:
+        with jax.enable_x64(x64):
+            zeros = np.zeros(size, dtype)
+            _precondition(_Curvature.unknown(zeros), zeros, zeros, zeros)
+
+    threading.Thread(target=compile).start()

@@ -10,7 +10,7 @@ from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params, starts_of
-from fvgp_jax.tracing import Array, map_rows, namespace, on_host, placed_like, stack_trees, take
+from fvgp_jax.tracing import Array, map_rows, on_host, stack_trees, take
 from fvgp_jax.training import implicit
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.first_order import Optax
@@ -94,11 +94,8 @@ def best_of(optimizer: Optimizer, loss: Loss, limits: Limits, starts: Array) -> 
 def _best_of(
     optimizer: Optimizer, loss: Loss, limits: Limits, starts: Array, traced: bool
 ) -> Outcome:
-    starts = namespace(limits, starts).clip(starts, limits.lower, limits.upper)
-    limits = limits if traced else placed_like(limits, loss)
-
     def search_from(start: Array) -> Outcome:
-        search = minimize(optimizer, loss, limits, start if traced else placed_like(start, loss))
+        search = minimize(optimizer, loss, limits, limits.clip(start))
         return search.point, search.loss, search.status, search.steps
 
     outcomes = map_rows(search_from, starts, traced=traced)

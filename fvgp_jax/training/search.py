@@ -4,12 +4,14 @@ With no inner loop for the line search, members of a batch never wait for each o
 """
 
 import enum
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from fvgp_jax.tracing import Array, PyTree, pytree, while_loop
+from fvgp_jax.threads import sharing_cores
+from fvgp_jax.tracing import Array, PyTree, namespace, on_host, pytree, select, while_loop
 from fvgp_jax.training.space import Space
 
 
@@ -42,11 +44,12 @@ class Limits(NamedTuple):
     max_steps: Array
 
     def clip(self, point: Array) -> Array:
-        return jnp.clip(point, self.lower, self.upper)
+        xp = namespace((self.lower, point))
+        return xp.minimum(xp.maximum(point, self.lower), self.upper)
 
     def steepness(self, point: Array, gradient: Array) -> Array:
         """The largest entry of the gradient, as far as the box leaves room to follow it."""
-        return jnp.max(jnp.abs(self.clip(point - gradient) - point), initial=0)
+        return abs(self.clip(point - gradient) - point).max(initial=0)
 
 
 class Search(NamedTuple):
@@ -62,26 +65,27 @@ class Search(NamedTuple):
 
     @staticmethod
     def at(point: Array, memory: PyTree) -> "Search":
-        zero = jnp.zeros((), jnp.int32)
-        loss = jnp.full((), jnp.inf, point.dtype)
-        return Search(point, loss, jnp.zeros_like(point), point, zero, zero, memory)
+        loss, zero = np.full((), np.inf, point.dtype), np.int32(0)
+        return Search(point, loss, np.zeros(point.shape, point.dtype), point, zero, zero, memory)
 
     def having_seen(self, loss: Array, gradient: Array) -> tuple["Search", Array]:
         """The search after evaluating the trial point, and whether that point is the new best."""
-        better = (loss < self.loss) & jnp.isfinite(loss) & jnp.isfinite(gradient).all()
-        return self._replace(
-            point=jnp.where(better, self.trial, self.point),
-            loss=jnp.where(better, loss, self.loss),
-            gradient=jnp.where(better, gradient, self.gradient),
-            steps=self.steps + 1,
-        ), better
+        xp = namespace(loss)
+        better = (loss < self.loss) & xp.isfinite(loss) & xp.isfinite(gradient).all()
+        best = select(better, (self.trial, loss, gradient), self[:3])
+        return Search(*best, self.trial, self.steps + 1, self.status, self.memory), better
 
     def judged(self, limits: Limits, converged: Array, stalled: Array = False) -> "Search":
         """The search with its status set."""
-        status = jnp.where(self.steps >= limits.max_steps, Status.MAX_STEPS, Status.RUNNING)
-        status = jnp.where(converged, Status.CONVERGED, jnp.where(stalled, Status.STALLED, status))
-        status = jnp.where(jnp.isfinite(self.loss), status, Status.FAILED)
-        return self._replace(status=status.astype(jnp.int32))
+        status = np.int32(Status.RUNNING)
+        for reason, applies in (
+            (Status.MAX_STEPS, self.steps >= limits.max_steps),
+            (Status.STALLED, stalled),
+            (Status.CONVERGED, converged),
+            (Status.FAILED, self.loss == np.inf),
+        ):
+            status = select(applies, np.int32(reason), status)
+        return self._replace(status=status)
 
 
 @pytree
@@ -117,9 +121,9 @@ class Optimizer(Protocol):
 
 def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Search:
     """Step from `start`, (P,), until the search stops."""
-    return while_loop(running, lambda s: optimizer.step(loss, limits, s), optimizer.start(start))
+    with sharing_cores():
+        return while_loop(running, partial(optimizer.step, loss, limits), optimizer.start(start))
 
 
 def running(search: Search) -> Array:
-    status = search.status
-    return (status if isinstance(status, jax.core.Tracer) else int(status)) == Status.RUNNING
+    return on_host(search.status) == Status.RUNNING

@@ -1,0 +1,1 @@
+"""Benchmarks against other libraries. Run one with `python -m benchmarks.<name>`."""

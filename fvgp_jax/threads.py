@@ -1,0 +1,43 @@
+"""Sharing the cores between XLA and the BLAS library that it calls."""
+
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+_lock = threading.Lock()
+_users = 0
+_limit = contextlib.ExitStack()
+
+
+@functools.cache
+def _controller() -> Any:
+    import scipy.linalg  # noqa: F401  (loads the BLAS that JAX will use)
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def sharing_cores() -> Iterator[None]:
+    """Hold BLAS to half the cores for the length of a training loop.
+
+    Its idle threads spin after every call, on the cores that XLA needs for the next operation.
+    The limit is process-wide, so it is lifted when the last of several threads is done.
+    """
+    global _users
+    with _lock:
+        if _users == 0:
+            allowed = [library["num_threads"] for library in _controller().info()]
+            half = max(1, (os.cpu_count() or 1) // 2)
+            _limit.enter_context(_controller().limit(limits=min([half, *allowed])))
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _limit.close()
