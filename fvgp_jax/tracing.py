@@ -76,6 +76,15 @@ def while_loop(running: Callable[[T], Array], step: Callable[[T], T], state: T) 
     return jax.lax.while_loop(running, step, state)
 
 
+def repeat(count: int, step: Callable[[Any, T], T], state: T, *, traced: bool) -> T:
+    """`state = step(i, state)` for i below `count`: one compiled loop, or a Python one."""
+    if traced:
+        return jax.lax.fori_loop(0, count, step, state)
+    for i in range(count):
+        state = step(i, state)
+    return state
+
+
 def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> T:
     """Apply `function` along the leading axis, one entry at a time, and stack the results."""
     if traced:

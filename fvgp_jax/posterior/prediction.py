@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from fvgp_jax import inputs
+from fvgp_jax.blocks import map_points
 from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params, as_params
-from fvgp_jax.posterior.blocks import block_rows, map_blocks
 from fvgp_jax.solvers.likelihood import check_problem, require_factorized, solver_of
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
 
@@ -90,7 +90,7 @@ def predict(
             "measurements' own with noise_variance=."
         )
     block = partial(_predict, post.model, post.params, post.state, with_noise=bool(with_noise))
-    prediction = map_blocks(block, x, block_rows(len(post.data.y)), (post.params, post.state))
+    prediction = map_points(block, x, len(post.data.y), (post.params, post.state))
     if noise_variance is None:
         return prediction
     known = inputs.as_per_point(noise_variance, "noise_variance", x, x.dtype, scalar=True)

@@ -28,7 +28,9 @@ def _log_density(build: Callable[..., dense.System], values: list[Array]) -> Arr
 
 
 @partial(_log_density.defjvp, symbolic_zeros=True)
-def _tangent(build: Callable[..., dense.System], primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _tangent(
+    build: Callable[..., dense.System], primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     (values,), (tangents,) = primals, tangents
     moving = {i: values[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 

@@ -140,7 +140,9 @@ def _invert(panels: list[_Panel]) -> tuple[list[Array], Array]:
     return strips, weights
 
 
-def log_density_and_gradient(system: System) -> tuple[Array, tuple[tuple[Array, ...], Array, Array]]:
+def log_density_and_gradient(
+    system: System,
+) -> tuple[Array, tuple[tuple[Array, ...], Array, Array]]:
     """The log density, and its gradient in the strips, the noise and the residual.
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.

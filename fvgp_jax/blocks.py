@@ -1,0 +1,41 @@
+"""Work through many rows a block at a time, so that memory does not grow with their number."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+
+from fvgp_jax.padding import pad_rows
+from fvgp_jax.tracing import Array, PyTree, is_traced, map_rows, on_host, placed_like
+
+T = TypeVar("T")
+
+
+def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, traced: bool) -> T:
+    """`function(rows)` in blocks of `size`, for a function that treats each row on its own."""
+    count = len(jax.tree.leaves(rows)[0])
+    padded = -(-count // size) * size
+    blocks = jax.tree.map(
+        lambda a: pad_rows(a, padded, repeat=True).reshape(padded // size, size, *a.shape[1:]), rows
+    )
+    results = on_host(map_rows(function, blocks, traced=traced))
+    return jax.tree.map(lambda a: a.reshape(padded, *a.shape[2:])[:count], results)
+
+
+def map_points(function: Callable[[Array], T], x: Array, width: int, context: PyTree) -> T:
+    """A compiled function of points x, (M, D), that needs about `width` numbers per point.
+
+    `context` holds the other arrays that it reads; eager results go to their device.
+    """
+    count, traced = len(x), is_traced(x, context)
+    size = min(max(2**19 >> width.bit_length() - 1, 256), 4096)  # 4 MB, but enough for fast BLAS
+    if count == 0:
+        shapes = jax.eval_shape(function, jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype))
+        return jax.tree.map(lambda s: jax.numpy.zeros((0, *s.shape[1:]), s.dtype), shapes)
+    if traced and count <= size:
+        return function(x)
+    if traced:  # a gradient recomputes each block and stores none
+        return map_blocks(jax.checkpoint(function), x, size, traced=True)
+    size = min(size, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
+    result = map_blocks(function, x, size, traced=False)
+    return result if is_traced(result) else placed_like(result, context)

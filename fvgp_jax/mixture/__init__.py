@@ -1,0 +1,17 @@
+"""Distribution-valued data: a Gaussian mixture whose parameters are Gaussian processes."""
+
+from fvgp_jax.mixture.distribution import Mixture
+from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
+from fvgp_jax.mixture.prediction import predict_mixture, sample_mixtures
+from fvgp_jax.mixture.stations import Stations
+from fvgp_jax.mixture.vector import VectorMixture
+
+__all__ = [
+    "Mixture",
+    "MixtureFit",
+    "Stations",
+    "VectorMixture",
+    "fit_mixture",
+    "predict_mixture",
+    "sample_mixtures",
+]

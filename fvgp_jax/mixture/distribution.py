@@ -1,0 +1,226 @@
+"""`Mixture`: a predicted distribution of single values at each of M locations."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import log_ndtr, logsumexp, ndtr, ndtri
+from jax.scipy.stats import norm
+
+from fvgp_jax import inputs
+from fvgp_jax.tracing import Array, is_traced, pytree
+
+
+def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixture", Any], Array]:
+    """Compile a method written for one location and one value, and broadcast it over both."""
+
+    @jax.jit
+    def compiled(mixture: "Mixture", value: Array) -> Array:
+        def one(weights: Array, means: Array, variances: Array, value: Array) -> Array:
+            here = Mixture(weights, means, variances, None, mixture.lower, mixture.upper)
+            return method(here, value)
+
+        arrays = (mixture.weights, mixture.component_means, mixture.component_variances)
+        with jax.numpy_rank_promotion("allow"):
+            return jnp.vectorize(one, signature="(k),(k),(k),()->()")(*arrays, value)
+
+    @functools.wraps(method)
+    def checked(mixture: "Mixture", value: Any) -> Array:
+        inputs.require_precision(mixture.weights.dtype)
+        value = inputs.as_floats(value, "the argument", mixture.weights.dtype)
+        try:
+            np.broadcast_shapes(value.shape, mixture.weights.shape[:-1])
+        except ValueError:
+            raise ValueError(
+                f"The argument has shape {value.shape}, and there are {mixture.weights.shape[:-1]} "
+                "distributions. Pass one value, one per distribution, or a column (T, 1) to "
+                "evaluate T values at each."
+            ) from None
+        return compiled(mixture, value)
+
+    return checked
+
+
+@pytree
+class Mixture:
+    """A Gaussian mixture at each of M locations, clipped to hard limits if it has any. A pytree.
+
+    Arguments of the methods broadcast against (M,): a number, (M,), or (T, 1) for a result of
+    (T, M). Everything is differentiable.
+
+    Attributes:
+        weights: (M, K); each row sums to 1.
+        component_means: (M, K).
+        component_variances: (M, K), with `component_uncertainty` included.
+        component_uncertainty: (M, K), the variances of the component means; None for none.
+        lower, upper: The limits. The mass beyond one sits on it.
+    """
+
+    weights: Array
+    component_means: Array
+    component_variances: Array
+    component_uncertainty: Array = None
+    lower: Array = -math.inf
+    upper: Array = math.inf
+
+    def __getitem__(self, index: Any) -> "Mixture":
+        """The distributions at some of the locations."""
+        arrays = (self.weights, self.component_means, self.component_variances)
+        picked = jax.tree.map(lambda a: a[index], (*arrays, self.component_uncertainty))
+        return Mixture(*picked, self.lower, self.upper)
+
+    @property
+    def mean(self) -> Array:
+        """(M,)."""
+        return _moments(self)[0]
+
+    @property
+    def variance(self) -> Array:
+        """The variance of a new value, (M,): the distribution's own spread plus `uncertainty`."""
+        return _moments(self)[1]
+
+    @property
+    def uncertainty(self) -> Array:
+        """The part of `variance` that comes from not knowing where the components are, (M,)."""
+        doubt = 0 if self.component_uncertainty is None else self.component_uncertainty
+        sure = (self.weights, self.component_means, self.component_variances - doubt, None)
+        return jnp.maximum(self.variance - Mixture(*sure, self.lower, self.upper).variance, 0)
+
+    def _standard(self, y: Array) -> Array:
+        return _standard(y, self.component_means, self.component_variances)
+
+    def _log_mix(self, log_terms: Array) -> Array:
+        return logsumexp(log_terms, b=self.weights, axis=-1)
+
+    @_elementwise
+    def log_prob(self, y: Array) -> Array:
+        """The log density at y; exactly on a limit, the log of the mass there."""
+        z = self._standard(y)
+        density = norm.logpdf(z) - jnp.log(self.component_variances) / 2
+        mass = log_ndtr(jnp.where(y == self.lower, z, -z))
+        value = self._log_mix(jnp.where((y == self.lower) | (y == self.upper), mass, density))
+        return jnp.where((y < self.lower) | (y > self.upper) | jnp.isinf(y), -jnp.inf, value)
+
+    @_elementwise
+    def cdf(self, y: Array) -> Array:
+        """P(Y ≤ y)."""
+        inside = jnp.minimum(self.weights @ ndtr(self._standard(y)), 1)
+        return jnp.where(y < self.lower, 0, jnp.where(y >= self.upper, 1, inside))
+
+    @_elementwise
+    def sf(self, y: Array) -> Array:
+        """P(Y > y), the chance of exceeding y; accurate far into the upper tail."""
+        inside = jnp.minimum(self.weights @ ndtr(-self._standard(y)), 1)
+        return jnp.where(y < self.lower, 1, jnp.where(y >= self.upper, 0, inside))
+
+    def quantile(self, q: Any) -> Array:
+        """The smallest y with `cdf(y)` ≥ q, for q in [0, 1]; accurate in both tails."""
+        levels = inputs.as_floats(q, "q")
+        if not is_traced(levels) and not np.all((levels >= 0) & (levels <= 1)):
+            raise ValueError(f"q must lie between 0 and 1, not be {q}. For 95%, pass 0.95.")
+        return self._quantile(levels)
+
+    @_elementwise
+    def _quantile(self, q: Array) -> Array:
+        side = jnp.where(q > 0.5, -1, 1)  # work in the nearer tail, where there are digits
+        tail = jnp.minimum(q, 1 - q)
+        tail = jnp.where(tail > 0, tail, 0.5)
+
+        def excess(y: Array) -> Array:
+            return side * (self._log_mix(log_ndtr(side * self._standard(y))) - jnp.log(tail))
+
+        def bisect(excess: Callable[[Array], Array], _: Array) -> Array:
+            def halve(_: int, ends: Array) -> Array:
+                middle = ends.mean()
+                return ends.at[(excess(middle) >= 0).astype(int)].set(middle)
+
+            own = self.component_means + jnp.sqrt(self.component_variances) * side * ndtri(tail)
+            return jax.lax.fori_loop(0, 60, halve, jnp.stack([own.min(), own.max()])).mean()
+
+        y = jax.lax.custom_root(excess, tail, bisect, lambda line, t: t / line(jnp.ones_like(t)))
+        ends = jnp.where(q == 0, -jnp.inf, jnp.where(q == 1, jnp.inf, jnp.nan))
+        return jnp.clip(jnp.where((q > 0) & (q < 1), y, ends), self.lower, self.upper)
+
+    @_elementwise
+    def crps(self, y: Array) -> Array:
+        """The continuous ranked probability score, E|Y - y| - E|Y - Y'| / 2. Lower is better."""
+        w, means, variances = self.weights, self.component_means, self.component_variances
+        inside = jnp.clip(y, self.lower, self.upper)
+        apart = _mean_absolute(means[:, None] - means[None], variances[:, None] + variances[None])
+        score = w @ _mean_absolute(inside - means, variances) - w @ apart @ w / 2
+        for side, limit in ((1, self.lower), (-1, self.upper)):
+            beyond = (w, side * means, variances, side * limit)
+            score -= jax.lax.cond(
+                jnp.isinf(limit), lambda *_: 0 * w[0], _squared_cdf_below, *beyond
+            )
+        return score + jnp.abs(y - inside)
+
+    def sample(self, key: Array, count: int) -> Array:
+        """Independent draws, (count, M)."""
+        return _sample(self, key, inputs.require_count(count, "count"))
+
+
+def _standard(y: Array, means: Array, variances: Array) -> Array:
+    """(y - mean) / std; an infinite y becomes a huge one, whose gradients are 0 and not NaN."""
+    z = (jnp.where(jnp.isinf(y), 0, y) - means) / jnp.sqrt(variances)
+    return jnp.where(jnp.isinf(y), jnp.sign(y) * 1e4, z)
+
+
+def _mean_absolute(mean: Array, variance: Array) -> Array:
+    std = jnp.sqrt(variance)
+    return mean * (2 * ndtr(mean / std) - 1) + 2 * std * norm.pdf(mean / std)
+
+
+def quadrature(edges: Array) -> tuple[Array, Array]:
+    """Gauss-Legendre nodes and weights over the intervals between sorted `edges`, flat."""
+    nodes, weights = (a.astype(edges.dtype)[None] for a in np.polynomial.legendre.leggauss(8))
+    half = jnp.diff(edges)[:, None] / 2
+    return (edges[:-1, None] + half * (1 + nodes)).ravel(), (half * weights).ravel()
+
+
+def knots(means: Array, variances: Array) -> Array:
+    """Points between which a mixture's density is smooth on the scale of the gap, unsorted."""
+    steps = np.array([[-8, -4, -2, 0, 2, 4, 8]], means.dtype)
+    return (means[:, None] + jnp.sqrt(variances)[:, None] * steps).ravel()
+
+
+def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Array) -> Array:
+    y, step = quadrature(jnp.minimum(jnp.sort(knots(means, variances)), limit))
+    cdf = ndtr(_standard(y[:, None], means[None], variances[None])) @ weights
+    return step @ cdf**2 + jnp.maximum(limit - knots(means, variances).max(), 0)
+
+
+@jax.jit
+def _moments(mixture: Mixture) -> tuple[Array, Array]:
+    """Of the mixture, from the mean and variance of each clipped normal distribution."""
+    means, variances = mixture.component_means, mixture.component_variances
+    a, b = mixture._standard(mixture.lower), mixture._standard(mixture.upper)
+    below, above, at_a, at_b = ndtr(a), ndtr(-b), norm.pdf(a), norm.pdf(b)
+    first = a * below + b * above + at_a - at_b
+    second = a**2 * below + b**2 * above + (1 - below - above) + a * at_a - b * at_b
+    means, variances = means + jnp.sqrt(variances) * first, variances * (second - first**2)
+    mean = (mixture.weights * means).sum(axis=-1)
+    spread = jnp.maximum(variances, 0) + (means - mean[..., None]) ** 2
+    return mean, (mixture.weights * spread).sum(axis=-1)
+
+
+def choose_components(key: Array, weights: Array, count: int) -> Array:
+    """Draw component numbers, (count, ..., 1), for weights (..., K)."""
+    level = jax.random.uniform(key, (count, *weights.shape[:-1], 1), weights.dtype)
+    return (level > jnp.cumsum(weights, axis=-1)[None, ..., :-1]).sum(axis=-1, keepdims=True)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _sample(mixture: Mixture, key: Array, count: int) -> Array:
+    choice_key, normal_key = jax.random.split(key)
+    chosen = choose_components(choice_key, mixture.weights, count)
+    mean, variance = (
+        jnp.take_along_axis(part[None], chosen, axis=-1)[..., 0]
+        for part in (mixture.component_means, mixture.component_variances)
+    )
+    draws = mean + jnp.sqrt(variance) * jax.random.normal(normal_key, mean.shape, mean.dtype)
+    return jnp.clip(draws, mixture.lower, mixture.upper)

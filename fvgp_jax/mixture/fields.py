@@ -1,0 +1,169 @@
+"""One GP per field turns its pseudo-observations into a smooth function of x.
+
+field = centre + scale spread^power g(x), where g follows the user's model, whose learned noise is
+what one station has of its own. For a component's mean, `spread` is that component's relative
+standard deviation: means tend to vary more where components are wide. Other fields have none.
+"""
+
+from dataclasses import field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.blocks import map_blocks
+from fvgp_jax.data import Data
+from fvgp_jax.mixture.components import Channels
+from fvgp_jax.model import Model
+from fvgp_jax.parameters import Params
+from fvgp_jax.solvers import solver_of
+from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
+from fvgp_jax.training.space import Space
+
+_PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components that fade away
+
+
+class Observed(NamedTuple):
+    """What the M-step says of one field, all (N,)."""
+
+    values: Array
+    noise: Array
+    log_spread: Array
+
+
+class Learner(NamedTuple):
+    """A point of the `Space` followed by the power and a shift of the centre; Adam's state."""
+
+    point: Array
+    momentum: Array
+    size: Array
+
+
+class Smoothed(NamedTuple):
+    """A field at the stations, and what the other stations alone predict at each; all (N,)."""
+
+    value: Array
+    variance: Array
+    left_out_value: Array
+    left_out_variance: Array
+
+
+class FieldPosterior(NamedTuple):
+    """A trained field: the GP's parameters and factorisation, and the map from g to the field."""
+
+    params: Params
+    state: Any
+    centre: Array
+    scale: Array
+    power: Array
+
+
+@pytree
+class Smoother:
+    """The GP model that all fields share, the space of its parameters, and the stations' x."""
+
+    model: Model = field(metadata=STATIC)
+    space: Space
+    layout: Data
+
+    def learners(self, components: int, channels: int) -> Learner:
+        """Untrained learners, (K, C, ...)."""
+        shape = (components, channels, self.space.lower.shape[-1] + 2)
+        return Learner(*np.zeros((3, *shape), self.layout.x.dtype))
+
+    def smooth(
+        self, learners: Learner, observed: Observed, rate: Array, age: Array
+    ) -> tuple[Learner, Smoothed]:
+        """Smooth every field, (K, C, N), and move its GP's parameters by one step."""
+        return self._each_field(_smooth, (learners, observed), rate, age)
+
+    def condition(self, learners: Learner, observed: Observed) -> FieldPosterior:
+        """The posterior of every field, with leading axes (K, C)."""
+        return self._each_field(_condition, (learners.point, observed))
+
+    def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
+        # The fields go through vmap in blocks that fit the cache and serve every K.
+        size = len(self.layout.y)
+        block = 1 if size > 1000 else 3 * min(max(2**16 // size**2, 1), 4)
+        shape = fields[1].values.shape[:2]
+        flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
+        traced = is_traced(self, fields)
+        done = map_blocks(lambda rows: function(self, *rows, *shared), flat, block, traced=traced)
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), done)
+
+    def standardise(self, observed: Observed) -> tuple[Array, Array]:
+        """A centre and a scale that bring a field to the size that the `Space` was made for."""
+        values, noise, valid = observed.values, observed.noise, self.layout.valid
+        weights = valid / (noise + 1) / jnp.sum(valid / (noise + 1))
+        centre = weights @ values
+        variance = weights @ (values - centre) ** 2 + 1 / jnp.sum(valid / noise)
+        return centre, jnp.sqrt(jnp.minimum(variance, 9) + 1e-12)
+
+    def problem(
+        self, point: Array, observed: Observed, centre: Array, scale: Array
+    ) -> tuple[FieldPosterior, Data, Array]:
+        """The regression problem for g: its description, its data, and the scale at each station."""
+        about = FieldPosterior(
+            self.space.params(point[:-2]), None, centre + scale * point[-1], scale, 0.3 * point[-2]
+        )
+        local = scale * jnp.exp(about.power * observed.log_spread)
+        y, noise = (observed.values - about.centre) / local, observed.noise / local**2
+        return about, self.layout.unchecked(y=y, noise_variance=noise), local
+
+
+def log_spread(fields: Array, typical: Array) -> Array:
+    """For the mean channels, the log of their component's relative width; 0 for the others.
+
+    `fields` is (..., K, C) and `typical`, (K, P), the average log variance over the stations.
+    """
+    channels = Channels.of(fields)
+    zero = Channels.of(namespace(fields).zeros_like(fields))
+    return zero._replace(mean=(channels.log_variance - typical[None]) / 2).joined()
+
+
+@jax.jit
+def _smooth(
+    smoother: Smoother, learners: Learner, observed: Observed, rate: Array, age: Array
+) -> Any:
+    import optax
+
+    def one(learner: Learner, observed: Observed) -> tuple[Learner, Smoothed]:
+        model, valid, (values, noise, _) = smoother.model, smoother.layout.valid, observed
+        standard = smoother.standardise(observed)
+
+        def log_density(point: Array, values: Array, noise: Array) -> Array:
+            seen = observed._replace(values=values, noise=noise)
+            about, data, local = smoother.problem(point, seen, *standard)
+            value = solver_of(model).log_likelihood(model, about.params, data)
+            return (
+                value - jnp.sum(jnp.log(local), where=valid) - _PRIOR_PRECISION * point @ point / 2
+            )
+
+        # The same gradient holds the posterior: its entries are -C⁻¹y and ((C⁻¹y)² - diag C⁻¹) / 2.
+        slope, d_values, d_noise = jax.grad(log_density, (0, 1, 2))(learner.point, values, noise)
+        precision = jnp.maximum(d_values**2 - 2 * d_noise, 1e-30)
+        smoothed = Smoothed(
+            values + noise * d_values,
+            noise * jnp.clip(1 - noise * precision, 0, 1),
+            values + d_values / precision,
+            jnp.clip(1 / precision - noise, 0, 100),
+        )
+        adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.size)
+        step, adam = optax.scale_by_adam(b1=0.5, b2=0.8, eps=1e-2).update(slope, adam)
+        own = np.array([[0, -30], [4, 30]], slope.dtype)  # the power and the shift
+        lower, upper = jnp.r_[smoother.space.lower, own[0]], jnp.r_[smoother.space.upper, own[1]]
+        point = jnp.clip(learner.point + (rate * step).astype(step.dtype), lower, upper)
+        return Learner(point, adam.mu, adam.nu), smoothed
+
+    return jax.vmap(one)(learners, observed)
+
+
+@jax.jit
+def _condition(smoother: Smoother, points: Array, observed: Observed) -> FieldPosterior:
+    def one(point: Array, observed: Observed) -> FieldPosterior:
+        about, data, _ = smoother.problem(point, observed, *smoother.standardise(observed))
+        model = smoother.model
+        return about._replace(state=solver_of(model).condition(model, about.params, data))
+
+    return jax.vmap(one)(points, observed)

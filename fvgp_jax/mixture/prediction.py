@@ -1,0 +1,107 @@
+"""`predict_mixture`: the whole distribution at new locations."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax import inputs
+from fvgp_jax.blocks import map_points
+from fvgp_jax.mixture.components import Channels
+from fvgp_jax.mixture.distribution import Mixture
+from fvgp_jax.mixture.fields import FieldPosterior, log_spread
+from fvgp_jax.mixture.fitting import MixtureFit
+from fvgp_jax.mixture.vector import VectorMixture
+from fvgp_jax.solvers import solver_of
+from fvgp_jax.tracing import Array
+
+
+def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:
+    """The distribution of a new value at each row of `x_new`, (M, D).
+
+    A `Mixture`, or a `VectorMixture` if the values have several coordinates. Each component's
+    variance includes the uncertainty of its mean. At the x of a training station the result is
+    that station's own distribution; anywhere else, however close, that of a new station.
+    """
+    x = _new_inputs(fitted, x_new)
+    parts = map_points(partial(_predict, fitted), x, len(fitted.x), fitted)
+    return _distribution(fitted, *parts)
+
+
+def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> Any:
+    """`count` plausible true distributions at each row of `x_new`: arrays are (count, M, K).
+
+    The spread of any statistic over them, such as `.sf(30)`, is the uncertainty about that
+    statistic. Rows of `x_new` are drawn independently.
+    """
+    x, count = _new_inputs(fitted, x_new), inputs.require_count(count, "count")
+    fields, uncertainty = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
+    return _distribution(fitted, *_draw(jax.random.split(key, count), fitted, fields, uncertainty))
+
+
+def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
+    if not isinstance(fitted, MixtureFit):
+        raise TypeError(f"fitted must come from fit_mixture, not be a {type(fitted).__name__}.")
+    inputs.require_precision(fitted.x.dtype)
+    return inputs.as_new_inputs(x_new, fitted.x, fitted.columns)
+
+
+def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
+    if fitted.centre.shape[-1] > 1:
+        return VectorMixture(*parts)
+    return Mixture(*parts, fitted.lower, fitted.upper)
+
+
+@jax.jit
+def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
+    """The fields at x and their variances, both (M, K, C)."""
+    model, gps = fitted.model, fitted.gps
+
+    def latent(gp: FieldPosterior) -> tuple[Array, Array]:
+        mean, variance = solver_of(model).moments(model, gp.params, gp.state, x)
+        return mean, variance + model.noise_at(gp.params, x)
+
+    g, variance = (a.transpose(2, 0, 1) for a in jax.lax.map(jax.vmap(latent), gps))
+    centre, scale, power = gps.centre[None], gps.scale[None], gps.power[None]
+    local = scale * jnp.exp(power * log_spread(centre + scale * g, fitted.typical_log_variance))
+    fields, uncertainty = centre + local * g, local**2 * variance
+
+    same = (x[:, None] == fitted.x[None]).all(axis=2) & fitted.valid[None]
+    known, station = same.any(axis=1)[:, None, None], same.argmax(axis=1)
+    slope_only = fields - jax.lax.stop_gradient(fields)
+    return (
+        jnp.where(known, fitted.station_fields[station] + slope_only, fields),
+        jnp.where(known, fitted.station_uncertainty[station], uncertainty),
+    )
+
+
+def _in_user_units(fitted: MixtureFit, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
+    """Weights, means, (co)variances and the means' uncertainty, for fields (M, K, C)."""
+    channels, scale = Channels.of(fields), fitted.scale[None, None]
+    members = jnp.split(channels.log_weight[..., 0], np.cumsum(fitted.sizes)[:-1], axis=1)
+    weights = jnp.hstack([fitted.shares[i] * jax.nn.softmax(w) for i, w in enumerate(members)])
+    means = fitted.centre[None, None] + scale * channels.mean
+    doubt = scale**2 * Channels.of(uncertainty).mean
+    root = scale[..., None] * channels.mixing() * jnp.exp(channels.log_variance / 2)[..., None, :]
+    covariances = (
+        root @ root.mT + doubt[..., None] * jnp.eye(scale.size, dtype=doubt.dtype)[None, None]
+    )
+    if scale.size == 1:
+        return weights, means[..., 0], covariances[..., 0, 0], doubt[..., 0]
+    return weights, means, covariances, doubt
+
+
+@jax.jit
+def _predict(fitted: MixtureFit, x: Array) -> tuple[Array, ...]:
+    return _in_user_units(fitted, *_fields(fitted, x))
+
+
+@jax.jit
+def _draw(keys: Array, fitted: MixtureFit, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
+    def one(key: Array) -> tuple[Array, ...]:
+        drawn = fields + jnp.sqrt(uncertainty) * jax.random.normal(key, fields.shape, fields.dtype)
+        return _in_user_units(fitted, drawn, 0 * uncertainty)
+
+    return jax.vmap(one)(keys)

@@ -1,0 +1,86 @@
+"""Starting mixtures, with components that mean the same thing at every station."""
+
+from dataclasses import replace
+from statistics import NormalDist
+from typing import NamedTuple
+
+import numpy as np
+
+from fvgp_jax.mixture.components import Channels, em_step
+from fvgp_jax.mixture.stations import Moments, Stations
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat
+
+
+class Start(NamedTuple):
+    """How the components of different stations relate at first."""
+
+    relative: Array  # 1: they follow each station's own mean and spread; 0: they stay put
+    weight_freedom: Array  # how far stations may differ from the common mixture, as a variance
+    shape_freedom: Array
+
+
+MOVING = Start(1.0, 0.0, 1.0)  # for modes that move with x
+RESTING = Start(0.0, 1.0, 0.0)  # for modes that stay put while their weights change
+
+
+def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
+    """The stations and their moments with pooled mean 0 and variance 1; the centre and scale."""
+    stations = on_host(stations)
+    count, mean, variance = stations.moments()
+    xp, share = namespace(mean), count / count.sum()
+    centre = mean[0] + share @ (mean - mean[:1])
+    pooled = share @ (variance + (mean - centre[None]) ** 2) + stations.resolution**2 / 12
+    size = xp.where(centre == 0, 1, centre**2)
+    scale = xp.sqrt(xp.where(pooled > 1e-26 * size, pooled, size))
+
+    def rescaled(values: Array) -> Array:
+        return (values - centre[None, :, None]) / scale[None, :, None]
+
+    points, bins = stations.points, stations.bins
+    stations = replace(
+        stations,
+        points=points._replace(values=rescaled(points.values)),
+        bins=bins._replace(values=rescaled(bins.values)) if len(bins.values) else bins,
+        resolution=xp.maximum(stations.resolution / scale, 1e-6),
+    )
+    moments = Moments(count, (mean - centre[None]) / scale[None], variance / scale[None] ** 2)
+    return stations, moments, centre, scale
+
+
+def starting_fields(
+    stations: Stations, moments: Moments, components: int, start: Start, steps: int = 10
+) -> tuple[Array, Array]:
+    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture."""
+    base, unit = _spread_out(moments, components, start)
+    xp, valid = namespace(base, start), on_host(stations.valid)
+    is_weight = np.arange(base.shape[-1]) == 0
+    freedom = xp.where(is_weight, start.weight_freedom, start.shape_freedom).astype(base.dtype)
+
+    def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        values, noise, _ = on_host(em_step(stations, *state))
+        values, noise = (values - base) / unit, noise / unit**2
+        precision = valid[:, None, None] / (noise + freedom[None, None])
+        common = (precision * values).sum(0, keepdims=True) / precision.sum(0, keepdims=True)
+        own = freedom[None, None] * precision
+        return base + unit * (common + own * (values - common)), unit**2 * own * noise
+
+    return repeat(steps, step, (base, 0 * base), traced=is_traced(base))
+
+
+def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array, Array]:
+    """Components at the quantiles of a normal distribution, and the unit of each field."""
+    count, mean, variance = moments
+    xp, p = namespace(moments, start), mean.shape[1]
+    # A station with few values borrows from the pooled mean 0 and variance 1.
+    trust = (start.relative * count**2 / (count**2 + 1)).astype(mean.dtype)[:, None]
+    ones = xp.ones((len(mean), components, p), mean.dtype)
+    std = xp.sqrt(trust * variance + (1 - trust) + 1e-12)[:, None] * ones
+    strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
+    levels = (np.arange(components)[:, None] + 0.5) * strides % 1
+    places = np.vectorize(NormalDist().inv_cdf)(levels)
+    means = (trust * mean)[:, None] + std * (places - places.mean(axis=0)).astype(mean.dtype)[None]
+    rows, columns = np.tril_indices(p, -1)
+    ratio = std[..., rows] / std[..., columns]
+    log_variance = 2 * xp.log(std * components ** (-0.7 / p))
+    fields = Channels(0 * ones[..., :1], means, log_variance, 0 * ratio)
+    return fields.joined(), Channels(ones[..., :1], std, ones, ratio).joined()

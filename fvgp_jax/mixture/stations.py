@@ -1,0 +1,264 @@
+"""`Stations`: locations that each have a whole distribution of values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fvgp_jax import inputs
+from fvgp_jax.mixture.cells import Cells
+from fvgp_jax.mixture.measurement import counted, hard_limits, rounding_step
+from fvgp_jax.padding import pad_rows
+from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, pytree
+
+
+class Moments(NamedTuple):
+    """Of the values at each station."""
+
+    count: Array
+    mean: Array
+    variance: Array
+
+
+@pytree
+class Stations:
+    """Locations with a distribution of values at each. A pytree; build it with a `from_` method.
+
+    Every `from_` method also takes these options:
+
+    - `lower`, `upper`: hard limits of the values. What sits on a limit gets a point mass, and
+      nothing is predicted beyond it. Left out, a limit is assumed where values pile up on their
+      extreme; pass `-np.inf` or `np.inf` to rule one out.
+    - `resolution`: the step to which values were rounded. Left out, it is read from the values.
+    - `dtype`: `jnp.float32` to compute in single precision.
+
+    Attributes:
+        x: The distinct locations, (N, D), sorted as by `np.unique(x, axis=0)`.
+        valid: (N,) booleans; False for padding.
+        points: The values that were observed as such.
+        bins: The values only known to lie between two ends.
+        resolution: (P,), for values with P coordinates.
+        lower, upper: The hard limits; infinite where there is none.
+    """
+
+    x: Array
+    valid: Array
+    points: Cells
+    bins: Cells
+    resolution: Array
+    lower: Array
+    upper: Array
+    columns: inputs.Columns = field(metadata=STATIC)
+
+    @staticmethod
+    def from_samples(
+        x: Any, values: Any, *, weights: Any = None, valid: Any = None, **options: Any
+    ) -> "Stations":
+        """From a long table, one row per observation. Equal rows of x are one station.
+
+        Args:
+            x: (T, D) or (T,).
+            values: (T,), or (T, P) for observations with P coordinates.
+            weights: (T,), how often each row was observed. Weights that sum to less than the
+                information that they hold, such as probabilities, count as relative.
+            valid: (T,) booleans. Rows marked False may hold anything, and are left out.
+        """
+        inputs.require_same_order(x=x, values=values, weights=weights, valid=valid)
+        rows, values = _host_inputs(x, "x"), _host_inputs(values, "values")
+        if len(values) != len(rows):
+            raise ValueError(
+                f"values has shape {values.shape} but x has shape {rows.shape}. Pass one row of x "
+                "per value, or one array of values per row of x to Stations.from_groups."
+            )
+        valid = inputs.as_mask(valid, rows)
+        weights = 1.0 if weights is None else weights
+        weights = np.asarray(inputs.as_per_point(weights, "weights", rows, float, scalar=True))
+        inputs.require_finite(rows, "x", valid, "Remove it, or mark it False in valid=.")
+        inputs.require_finite(values, "values", valid)
+        inputs.require_non_negative(weights, "weights", valid)
+        values = values[valid]
+        table = rows[valid], values, values, weights[valid]
+        return _build(*table, inputs.column_names(x), **options)
+
+    @staticmethod
+    def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> "Stations":
+        """From one array of values, (T_i,) or (T_i, P), for each row of x, (N, D)."""
+        groups = [_station_array(group, f"samples[{i}]") for i, group in enumerate(samples)]
+        groups = [group.reshape(len(group), -1) for group in groups]
+        if len({group.shape[1] for group in groups}) > 1:
+            raise ValueError("samples must have the same number of coordinates at every station.")
+        return _from_lists(x, "samples", [(g, g, np.ones(len(g))) for g in groups], options)
+
+    @staticmethod
+    def from_densities(
+        x: Any, pairs: Sequence[Any], *, counts: Any = 1000, **options: Any
+    ) -> "Stations":
+        """From one `(grid, density)` pair of vectors for each row of x, (N, D).
+
+        Grids may differ and be uneven; densities need no normalising, and negative entries
+        count as 0. `counts`, one number or (N,), is how many observations each is worth.
+        """
+        counts = inputs.as_per_point(counts, "counts", _host_inputs(x, "x"), float, scalar=True)
+        inputs.require_non_negative(counts, "counts")
+        entries = []
+        for i, pair in enumerate(pairs):
+            grid, density = _pair(pair, f"pairs[{i}]", "(grid, density)", extra=0)
+            order = np.argsort(grid)
+            grid, density = grid[order], density[order]
+            mass = np.maximum(density, 0) * (np.gradient(grid) if len(grid) > 1 else 1)
+            worth = counts[min(i, len(counts) - 1)] / (mass.sum() or 1)
+            entries.append((grid[:, None], grid[:, None], mass * worth))
+        return _from_lists(x, "pairs", entries, {"lower": -np.inf, "upper": np.inf} | options)
+
+    @staticmethod
+    def from_histograms(x: Any, histograms: Sequence[Any], **options: Any) -> "Stations":
+        """From one `(counts, edges)` pair, as `np.histogram` returns, for each row of x, (N, D).
+
+        Bins may be uneven, and the outer edges infinite. Each count is fitted as the
+        probability of its whole bin.
+        """
+        entries = []
+        for i, pair in enumerate(histograms):
+            counts, edges = _pair(pair, f"histograms[{i}]", "(counts, edges)", extra=1)
+            inputs.require_non_negative(counts, f"histograms[{i}]")
+            if not (np.diff(edges) > 0).all() or not np.isfinite(edges).any():
+                raise ValueError(f"histograms[{i}] has edges that do not increase. Sort them.")
+            entries.append((edges[:-1, None], edges[1:, None], counts))
+        return _from_lists(x, "histograms", entries, options)
+
+    @property
+    def coordinates(self) -> int:
+        """P, the number of coordinates of one value."""
+        return self.resolution.shape[-1]
+
+    def moments(self) -> Moments:
+        """Each station's count, (N,), and mean and variance, (N, P). Bins count at their middles."""
+        points, bins = on_host((self.points, self.bins))
+        xp, size = namespace(points, bins), len(self.x)
+        ends = xp.where(xp.isinf(bins.values), bins.values[:, ::-1], bins.values)
+        tables = [(points, points.values), (bins, ends.mean(axis=1, keepdims=True))]
+
+        def total(term: Callable[[Cells, Array], Array]) -> Array:
+            return sum(
+                c.total((c.weights[:, None] * term(c, v)).sum(axis=2), size)
+                for c, v in tables
+                if len(v)
+            )
+
+        count = total(lambda _, values: xp.ones_like(values[:, :1]))
+        mean = total(lambda _, values: values) / xp.where(count > 0, count, 1)
+        squares = total(lambda cells, values: (values - mean[cells.station][..., None]) ** 2)
+        return Moments(count[:, 0], mean, squares / xp.where(count > 0, count, 1))
+
+    def subset(self, index: Any) -> "Stations":
+        """The stations that `index` picks, by number or by a mask, in that order."""
+        self = on_host(self)
+        chosen = np.atleast_1d(np.arange(len(self.x))[np.asarray(index)])
+        if not 0 < len(chosen) == len(set(chosen)):
+            raise ValueError("index must pick at least one station, and none twice.")
+        number = np.full(len(self.x), -1, np.int32)
+        number[chosen] = np.arange(len(chosen))
+
+        def kept(cells: Cells) -> Cells:
+            rows = number[cells.station] >= 0
+            return Cells(number[cells.station][rows], cells.values[rows], cells.weights[rows])
+
+        points, bins = kept(self.points), kept(self.bins)
+        return replace(self, x=self.x[chosen], valid=self.valid[chosen], points=points, bins=bins)
+
+    def padded(self, stations: int, point_rows: int, bin_rows: int) -> "Stations":
+        """The same observations in arrays of the given lengths."""
+        return replace(
+            self,
+            x=pad_rows(self.x, stations, repeat=True),
+            valid=pad_rows(self.valid, stations),
+            points=self.points.padded(point_rows),
+            bins=self.bins.padded(bin_rows),
+        )
+
+
+def _host_inputs(value: Any, name: str) -> np.ndarray:
+    if is_traced(value):
+        raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
+    return np.asarray(inputs.as_inputs(value, name))
+
+
+def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
+    array = np.atleast_1d(inputs.as_floats(value, name))
+    if array.size == 0:
+        raise ValueError(f"{name} is empty. Give that station a value, or leave it out of x too.")
+    checked = array if finite else np.where(np.isinf(array), 0, array)
+    inputs.require_finite(checked, name, cure="Remove that entry.")
+    return array
+
+
+def _pair(pair: Any, name: str, form: str, extra: int) -> tuple[np.ndarray, np.ndarray]:
+    if not hasattr(pair, "__len__") or len(pair) != 2:
+        raise ValueError(f"{name} must be a pair {form}.")
+    first, second = _station_array(pair[0], name), _station_array(pair[1], name, finite=not extra)
+    if max(first.shape) != first.size or second.size != first.size + extra:
+        raise ValueError(
+            f"{name} has shapes {first.shape} and {second.shape}. Pass {form} as vectors of "
+            f"lengths n and {'n + 1' if extra else 'n'}."
+        )
+    return first.ravel(), second.ravel()
+
+
+def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) -> Stations:
+    rows = _host_inputs(x, "x")
+    inputs.require_finite(rows, "x", cure="Remove that station.")
+    if len(entries) != len(rows):
+        raise ValueError(
+            f"{name} has {len(entries)} entries but x has shape {rows.shape}. Pass one per row of x."
+        )
+    for i, (_, _, weights) in enumerate(entries):
+        if not weights.any():
+            raise ValueError(f"{name}[{i}] has no mass. Leave that station out, of x too.")
+    rows = np.repeat(rows, [len(weights) for _, _, weights in entries], axis=0)
+    low, high, weights = (np.concatenate(parts) for parts in zip(*entries, strict=True))
+    return _build(rows, low, high, weights, inputs.column_names(x), **options)
+
+
+def _build(
+    x: np.ndarray,
+    low: np.ndarray,
+    high: np.ndarray,
+    weights: np.ndarray,
+    columns: inputs.Columns,
+    *,
+    lower: float | None = None,
+    upper: float | None = None,
+    resolution: Any = None,
+    dtype: Any = None,
+) -> Stations:
+    """From a long table of observations between `low` and `high`, (T, P), which may be equal."""
+    dtype = inputs.require_precision(dtype)
+    order = np.lexsort(x.T[::-1])
+    new = np.r_[True, (np.diff(x[order], axis=0) != 0).any(axis=1)]
+    station = np.empty(len(x), np.int32)
+    x, station[order] = x[order][new], np.cumsum(new) - 1
+    empty = np.flatnonzero(np.bincount(station, weights) == 0)
+    if empty.size:
+        raise ValueError(
+            f"weights are all 0 at the station x = {x[empty[0]]}, which leaves it empty. "
+            "Leave its rows out, or mask them with valid=."
+        )
+    station, low, high, weights = (a[weights > 0] for a in (station, low, high, weights))
+    weights = counted(station, weights)
+    step = rounding_step(low, high, resolution)
+    lower, upper = hard_limits(low, high, weights, lower, upper)
+    # What sits on a limit stands for everything beyond it.
+    low, high = np.where(low <= lower, -np.inf, low), np.where(high >= upper, np.inf, high)
+    exact = (low == high).all(axis=1)
+    ends = np.column_stack([low[:, 0], high[:, 0]])
+    return Stations(
+        x.astype(dtype),
+        np.ones(len(x), bool),
+        Cells.of(station[exact], low[exact].astype(dtype), weights[exact]),
+        Cells.of(station[~exact], ends[~exact].astype(dtype), weights[~exact]),
+        step.astype(dtype),
+        np.asarray(lower, dtype),
+        np.asarray(upper, dtype),
+        columns,
+    )
