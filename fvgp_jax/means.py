@@ -1,6 +1,6 @@
 """Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D)."""
 
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, with_defaults
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, per_column, with_defaults
 from fvgp_jax.tracing import Array, namespace
 
 
@@ -22,7 +22,7 @@ def constant(x: Array, params: Params) -> Array:
 
 def _linear_defaults(hints: Hints) -> Defaults:
     xp, origin, spread = hints.xp, hints.mean(hints.x), hints.spread(hints.x)
-    scaled = (hints.x - origin) / spread * hints.valid[:, None]
+    scaled = (hints.x - origin[None]) / spread[None] * hints.valid[:, None]
     ridge = 1e-3 * xp.eye(len(origin), dtype=origin.dtype)  # constant and repeated columns
     slope = xp.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (hints.y - hints.mean(hints.y)))
     return _constant_defaults(hints) | {
@@ -38,4 +38,5 @@ def linear(x: Array, params: Params) -> Array:
     `slope` and `origin` are (D,). `origin` may be left out, and is then 0. `fit` fixes it at
     the centre of the data, so that `mean` does not depend on where the zero of x is.
     """
-    return params["mean"] + ((x - params.get("origin", 0)) * params["slope"]).sum(axis=1)
+    origin = per_column(params.get("origin", 0), x, "origin")
+    return params["mean"] + (x - origin) @ per_column(params["slope"], x, "slope")[0]

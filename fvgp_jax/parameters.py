@@ -91,13 +91,13 @@ class Hints:
         xp = self.xp
         first = xp.asarray(values)[xp.argmax(self.valid)]
         weights = self.valid.astype(values.dtype)
-        return first + weights @ (values - first) / weights.sum()
+        return first + weights @ (values - first[None]) / weights.sum()
 
     def spread(self, values: Array) -> Array:
         """The standard deviation of the valid rows; their size, or 1, if they are all equal."""
         xp = self.xp
         centre = self.mean(values)
-        variance = self.mean((values - centre) ** 2)
+        variance = self.mean((values - centre[None]) ** 2)
         return xp.sqrt(xp.where(variance > 0, variance, xp.where(centre == 0, 1, centre**2)))
 
 
@@ -155,3 +155,15 @@ def require_finite_params(params: Params, name: str = "params") -> None:
     for path, leaf in jax.tree.leaves_with_path(params):
         if not isinstance(leaf, jax.core.Tracer) and not np.isfinite(leaf).all():
             raise ValueError(f"{path_name(name, path)} is {leaf}. Pass finite values.")
+
+
+def per_column(value: Any, x: Array, name: str) -> Array:
+    """A parameter that is one number or one per column of x, as (1, D)."""
+    xp = namespace(value, x)
+    value = xp.asarray(value, x.dtype)
+    if value.shape not in ((), (1,), x.shape[1:]):
+        raise ValueError(
+            f"{name} has shape {value.shape} but the inputs have shape {x.shape}. "
+            "Pass one number, or one per column."
+        )
+    return xp.broadcast_to(value, (1, x.shape[1]))

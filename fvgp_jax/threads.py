@@ -1,11 +1,14 @@
-"""Sharing the cores between XLA and the BLAS library that it calls."""
+"""Using the cores well: between XLA and its BLAS library, and while compiling."""
 
 import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
+
+import jax
 
 _lock = threading.Lock()
 _users = 0
@@ -41,3 +44,20 @@ def sharing_cores() -> Iterator[None]:
             _users -= 1
             if _users == 0:
                 _limit.close()
+
+
+def meanwhile(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Start a call in a thread of its own, with this thread's precision and default device.
+
+    Calling a compiled function ahead of need overlaps its compilation with the caller's work.
+    """
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def call() -> Any:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*args)
+
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(call)
+    pool.shutdown(wait=False)
+    return future

@@ -76,11 +76,11 @@ def while_loop(running: Callable[[T], Array], step: Callable[[T], T], state: T) 
     return jax.lax.while_loop(running, step, state)
 
 
-def repeat(count: int, step: Callable[[Any, T], T], state: T, *, traced: bool) -> T:
-    """`state = step(i, state)` for i below `count`: one compiled loop, or a Python one."""
+def repeat(counts: range, step: Callable[[Any, T], T], state: T, *, traced: bool) -> T:
+    """`state = step(i, state)` for each i: one compiled loop, or a Python one."""
     if traced:
-        return jax.lax.fori_loop(0, count, step, state)
-    for i in range(count):
+        return jax.lax.fori_loop(counts.start, counts.stop, step, state)
+    for i in counts:
         state = step(i, state)
     return state
 
@@ -103,6 +103,7 @@ def hoist(function: Callable[..., T], *args: PyTree) -> tuple[Callable[..., T], 
     jaxpr, structure = traced.jaxpr, jax.tree.structure(shapes)
 
     def closed(values: list[Array], *args: PyTree) -> T:
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves(args)))
+        leaves = jax.core.eval_jaxpr(jaxpr, values, *jax.tree.leaves(args))
+        return jax.tree.unflatten(structure, leaves)
 
     return closed, list(traced.consts)

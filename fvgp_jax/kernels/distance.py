@@ -6,21 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from fvgp_jax.parameters import per_column
 from fvgp_jax.tracing import Array, namespace
 
 _UNROLLED_COLUMNS = 32  # XLA fuses this many columns into one pass; more only slows compilation
-
-
-def per_column(value: Any, x: Array, name: str) -> Array:
-    """A parameter that is one number or one per column of x, as (D,)."""
-    xp = namespace(value, x)
-    value = xp.asarray(value, x.dtype)
-    if value.shape not in ((), (1,), x.shape[1:]):
-        raise ValueError(
-            f"{name} has shape {value.shape} but the kernel's inputs have shape {x.shape}. "
-            "Pass one number, or one per column."
-        )
-    return xp.broadcast_to(value, x.shape[1:])
 
 
 def squared_distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
@@ -51,11 +40,11 @@ def root(square: Array) -> Array:
 
 def _scaled(x: Array, x2: Array, lengthscale: Array) -> Array:
     """Inputs as (D, N), in length scales from one of them, so that an offset costs no digits."""
-    return (x - x2[:1].sum(axis=0, keepdims=True)).T / lengthscale[:, None]
+    return (x - x2[:1].sum(axis=0, keepdims=True)).T / lengthscale.T
 
 
 def _sum_of_squares(x1: Array, x2: Array, lengthscale: Array) -> Array:
-    # Subtract, then square: |a|² + |b|² - 2ab would blur close points and not give 0 for equal ones.
+    # Subtract, then square: |a|² + |b|² - 2ab would blur close points, even equal ones.
     def add_column(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         return total + (column[0][:, None] - column[1][None, :]) ** 2, None
 
@@ -79,12 +68,12 @@ def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Arr
         return jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1)
 
     def moved(z: Array, dx: Array) -> Array:  # coefficients of `powers` of the other input
-        pull = 2 * dx / lengthscale[None]
+        pull = 2 * dx / lengthscale
         return jnp.concatenate([0 * z, -pull, (pull * z).sum(axis=1, keepdims=True)], axis=1)
 
     terms = []
     if not isinstance(d_lengthscale, SymbolicZero):
-        rate = (-2 * d_lengthscale / lengthscale)[None]
+        rate = -2 * d_lengthscale / lengthscale
         rescaled = [jnp.broadcast_to(rate, a.shape), -2 * a * rate, a**2 @ rate.T]
         terms.append(jnp.concatenate(rescaled, axis=1) @ powers(b).T)
     if not isinstance(d1, SymbolicZero):

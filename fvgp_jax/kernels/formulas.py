@@ -89,4 +89,4 @@ def bumps(x: Array, centres: Array, weights: Array, width: Array) -> Array:
 
 def non_stationary(x1: Array, x2: Array, x0: Array, w: Array, l: Array) -> Array:  # noqa: E741
     """g(x1) g(x2)ᵀ with g(x) = Σ_i w_i exp(-|x - x0_i|² / l): (N1, D) and (N2, D) to (N1, N2)."""
-    return bumps(x1, x0, w, l**0.5)[:, None] * bumps(x2, x0, w, l**0.5)
+    return bumps(x1, x0, w, l**0.5)[:, None] * bumps(x2, x0, w, l**0.5)[None]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from fvgp_jax.inputs import require_count
 from fvgp_jax.kernels import formulas
 from fvgp_jax.kernels.composed import Kernel
-from fvgp_jax.kernels.distance import per_column, squared_distance
+from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.stationary import lengthscale_default, matern32, stationary_defaults
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, per_column
 from fvgp_jax.tracing import Array
 
 
@@ -57,7 +57,7 @@ class NonStationary:
             1 + formulas.bumps(x, params["centres"], params["weights"], params["width"])
             for x in (x1, x2)
         )
-        return g1[:, None] * g2 * self.kernel(x1, x2, params)
+        return g1[:, None] * g2[None] * self.kernel(x1, x2, params)
 
     def defaults(self, hints: Hints) -> Defaults:
         xp, spread = hints.xp, hints.spread(hints.x)

@@ -5,17 +5,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.kernels import profiles
-from fvgp_jax.kernels.distance import per_column, squared_distance
+from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.periodogram import strongest_period
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
-from fvgp_jax.parameters import Bounds, Defaults, Hints, Parameter, Params, with_defaults
+from fvgp_jax.parameters import (
+    Bounds,
+    Defaults,
+    Hints,
+    Parameter,
+    Params,
+    per_column,
+    with_defaults,
+)
 from fvgp_jax.tracing import Array, on_host, stack_trees
 
 
 def _periodic_defaults(hints: Hints) -> Defaults:
     xp, x = hints.xp, hints.x
     bounds = hints.bounds.get("period", Bounds(0.0, np.inf))
-    low, high = (per_column(end, x, "The bound on period") for end in (bounds.low, bounds.high))
+    low, high = (per_column(end, x, "The bound on period")[0] for end in (bounds.low, bounds.high))
     period, span = stack_trees(
         [
             on_host(strongest_period(x[:, d], hints.y, hints.valid, low[d], high[d], hints.rank))
@@ -40,7 +48,7 @@ def periodic(x1: Array, x2: Array, params: Params) -> Array:
     taking the sine of the Euclidean distance, makes it a covariance in any dimension.
     """
     period = per_column(params["period"], x1, "period")
-    lengthscale = per_column(params["lengthscale"], x1, "lengthscale")
+    lengthscale = per_column(params["lengthscale"], x1, "lengthscale")[0]
     origin = jax.lax.stop_gradient(x2[:1])  # keeps the angles small for inputs with an offset
 
     def on_circles(x: Array) -> Array:

@@ -7,8 +7,8 @@ in the squared units of y. `lengthscale` is a number or (D,), in the units of x.
 import math
 
 from fvgp_jax.kernels import profiles
-from fvgp_jax.kernels.distance import per_column, squared_distance
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, with_defaults
+from fvgp_jax.kernels.distance import squared_distance
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, per_column, with_defaults
 from fvgp_jax.tracing import Array
 
 
@@ -79,7 +79,7 @@ def compact(x1: Array, x2: Array, params: Params) -> Array:
     Exactly 0 between points that are `lengthscale` apart in any column. It is a product over
     columns because ψ of the Euclidean distance is no covariance beyond two dimensions.
     """
-    radius = per_column(params["lengthscale"], x1, "lengthscale")
+    radius = per_column(params["lengthscale"], x1, "lengthscale")[0]
     columns = (slice(d, d + 1) for d in range(len(radius)))
     factors = (profiles.compact(squared_distance(x1[:, d], x2[:, d], radius[d])) for d in columns)
     return params["variance"] * math.prod(factors)

@@ -199,6 +199,6 @@ def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> 
 
 
 def _bounded(step: Array, noise: Array) -> tuple[Array, Array]:
-    """Shorten a long step and trust it more. Its pull, step / noise, stays, so nothing is biased."""
+    """Shorten a long step and trust it more. Its pull, step / noise, stays: no bias."""
     shrink = _LONGEST_STEP / jnp.maximum(step, _LONGEST_STEP)
     return step * shrink, noise * shrink

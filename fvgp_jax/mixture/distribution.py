@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -69,9 +70,8 @@ class Mixture:
 
     def __getitem__(self, index: Any) -> "Mixture":
         """The distributions at some of the locations."""
-        arrays = (self.weights, self.component_means, self.component_variances)
-        picked = jax.tree.map(lambda a: a[index], (*arrays, self.component_uncertainty))
-        return Mixture(*picked, self.lower, self.upper)
+        picked = jax.tree.map(lambda a: a[index], replace(self, lower=None, upper=None))
+        return replace(picked, lower=self.lower, upper=self.upper)
 
     @property
     def mean(self) -> Array:
@@ -87,8 +87,8 @@ class Mixture:
     def uncertainty(self) -> Array:
         """The part of `variance` that comes from not knowing where the components are, (M,)."""
         doubt = 0 if self.component_uncertainty is None else self.component_uncertainty
-        sure = (self.weights, self.component_means, self.component_variances - doubt, None)
-        return jnp.maximum(self.variance - Mixture(*sure, self.lower, self.upper).variance, 0)
+        sure = replace(self, component_variances=self.component_variances - doubt)
+        return jnp.maximum(self.variance - sure.variance, 0)
 
     def _standard(self, y: Array) -> Array:
         return _standard(y, self.component_means, self.component_variances)

@@ -18,6 +18,7 @@ from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.solvers import solver_of
+from fvgp_jax.threads import meanwhile
 from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
 from fvgp_jax.training.space import Space
 
@@ -82,6 +83,13 @@ class Smoother:
         """The posterior of every field, with leading axes (K, C)."""
         return self._each_field(_condition, (learners.point, observed))
 
+    def compile_meanwhile(self) -> None:
+        """Compile `smooth` and `condition` on other cores, while the start is being made."""
+        ones = np.ones((1, 1, len(self.layout.y)), self.layout.y.dtype)
+        arguments = self.learners(1, 1), Observed(ones, ones, ones)
+        meanwhile(self.smooth, *arguments, np.ones((), ones.dtype), np.zeros((), np.int32))
+        meanwhile(self.condition, *arguments)
+
     def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
         # The fields go through vmap in blocks that fit the cache and serve every K.
         size = len(self.layout.y)
@@ -103,7 +111,7 @@ class Smoother:
     def problem(
         self, point: Array, observed: Observed, centre: Array, scale: Array
     ) -> tuple[FieldPosterior, Data, Array]:
-        """The regression problem for g: its description, its data, and the scale at each station."""
+        """The regression problem for g: its description, its data, and each station's scale."""
         about = FieldPosterior(
             self.space.params(point[:-2]), None, centre + scale * point[-1], scale, 0.3 * point[-2]
         )

@@ -9,9 +9,9 @@ import numpy as np
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
 from fvgp_jax.mixture.fields import FieldPosterior, Smoother
-from fvgp_jax.mixture.joint_em import Member, by_station, run_em
+from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import best_blend, best_start
-from fvgp_jax.mixture.starts import Start, standardised, starting_fields
+from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
@@ -98,17 +98,14 @@ def fit_mixture(
     smoother = _smoother(model, stations, moments, len(source.x), params, bounds, fixed)
     if not traced:
         stations, smoother = placed_like((stations, smoother), source)
-
-    def train(components: int, start: Start) -> Member:
-        first = starting_fields(stations, moments, components, start)
-        return run_em(stations, smoother, *first, rounds)
-
+        smoother.compile_meanwhile()
+    em = JointEM(stations, moments, smoother, rounds)
     with sharing_cores():
         if components is None:
-            members, shares = best_blend(train, stations)
+            members, shares = best_blend(em)
         else:
             size = inputs.require_count(components, "components")
-            members, shares = [best_start(train, size, stations)], np.ones(1)
+            members, shares = [best_start(em, size)], np.ones(1)
         whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
         gps = smoother.condition(whole.learners, whole.observed)
     if not is_traced(gps) and not np.isfinite(gps.state.log_likelihood).all():
@@ -124,7 +121,8 @@ def fit_mixture(
         gps,
         stations.x,
         stations.valid,
-        *map(by_station, whole.smoothed[:2]),
+        by_station(whole.smoothed.value),
+        by_station(whole.smoothed.variance),
         whole.typical_log_variance,
         centre,
         scale,

@@ -1,19 +1,22 @@
 """The joint EM: the E-step sees smoothed fields, and GPs smooth what the M-step estimates."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.fields import Learner, Observed, Smoothed, Smoother, log_spread
-from fvgp_jax.mixture.stations import Stations
+from fvgp_jax.mixture.starts import Start, starting_fields
+from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat
 
 
 class Member(NamedTuple):
     """One mixture of K components. Every leaf has K as its leading axis."""
 
-    learners: Learner  # (K, C, ...)
+    learners: Learner  # (K, C, ...), as they were when `smoothed` was made
+    next_learners: Learner
     observed: Observed  # (K, C, N)
     smoothed: Smoothed  # (K, C, N)
     typical_log_variance: Array  # (K, P)
@@ -35,32 +38,38 @@ def widened(fields: Array, uncertainty: Array) -> Array:
     return channels._replace(log_variance=xp.log(variance)).joined()
 
 
-def run_em(
-    stations: Stations, smoother: Smoother, fields: Array, uncertainty: Array, rounds: int
-) -> Member:
-    """Improve starting fields and their variances, both (N, K, C)."""
-    valid, traced = on_host(stations.valid), is_traced(fields, smoother)
-    xp, dtype = namespace(fields), fields.dtype
+@dataclass(frozen=True)
+class JointEM:
+    """The EM for standardised stations, planned for a number of rounds."""
 
-    def step(age: Array, state: tuple[Learner, Member]) -> tuple[Learner, Member]:
-        learners, member = state
+    stations: Stations
+    moments: Moments
+    smoother: Smoother
+    rounds: int
+
+    def begin(self, components: int, start: Start) -> Member:
+        """A mixture before its first round."""
+        fields, uncertainty = starting_fields(self.stations, self.moments, components, start)
+        learners = self.smoother.learners(*fields.shape[1:])
+        first = tuple(part.transpose(1, 2, 0) for part in (fields, uncertainty))
+        typical = Channels.of(fields[0]).log_variance
+        observed, smoothed = Observed(first[0], first[1], first[1]), Smoothed(*first, *first)
+        return Member(learners, learners, observed, smoothed, typical)
+
+    def run(self, member: Member, begin: int = 0, end: int | None = None) -> Member:
+        """The mixture after the rounds from `begin` to `end`, by default all."""
+        ages = range(begin, self.rounds if end is None else end)
+        return repeat(ages, self._round, member, traced=is_traced(member, self.smoother))
+
+    def _round(self, age: Array, member: Member) -> Member:
         fields, uncertainty = map(by_station, member.smoothed[:2])
-        values, noise, _ = on_host(em_step(stations, fields, uncertainty))
-        log_variance = xp.where(valid[:, None, None], Channels.of(fields).log_variance, 0)
-        typical = log_variance.sum(axis=0) / valid.sum().astype(dtype)
-        parts = values, noise, log_spread(fields, typical)
-        observed = Observed(
-            *(
-                xp.where(valid[:, None, None], part, filler).transpose(1, 2, 0)
-                for part, filler in zip(parts, (0, 1, 0), strict=True)
-            )
-        )
-        rate = xp.asarray(xp.minimum(0.5, 1 - age / rounds), dtype)  # settle in the second half
-        moved, smoothed = smoother.smooth(learners, observed, rate, xp.asarray(age, np.int32))
-        return moved, Member(learners, observed, smoothed, typical)
-
-    learners = smoother.learners(*fields.shape[1:])
-    first = tuple(part.transpose(1, 2, 0) for part in (fields, uncertainty))
-    typical = Channels.of(fields[0]).log_variance
-    member = Member(learners, Observed(*first, first[1]), Smoothed(*first, *first), typical)
-    return repeat(rounds, step, (learners, member), traced=traced)[1]
+        values, noise, _ = on_host(em_step(self.stations, fields, uncertainty))
+        xp, valid = namespace(values), on_host(self.stations.valid)[:, None, None]
+        log_variance = xp.where(valid, Channels.of(fields).log_variance, 0)
+        typical = log_variance.sum(axis=0) / valid.sum().astype(fields.dtype)
+        parts = (values, 0), (noise, 1), (log_spread(fields, typical), 0)
+        observed = Observed(*(xp.where(valid, *part).transpose(1, 2, 0) for part in parts))
+        rate = xp.minimum(0.5, 1 - age / self.rounds)  # settle in the second half
+        schedule = xp.asarray(rate, fields.dtype), xp.asarray(age, np.int32)
+        moved, smoothed = self.smoother.smooth(member.next_learners, observed, *schedule)
+        return Member(member.next_learners, moved, observed, smoothed, typical)

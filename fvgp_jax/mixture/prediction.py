@@ -1,5 +1,6 @@
 """`predict_mixture`: the whole distribution at new locations."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,7 +52,7 @@ def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
 def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
     if fitted.centre.shape[-1] > 1:
         return VectorMixture(*parts)
-    return Mixture(*parts, fitted.lower, fitted.upper)
+    return replace(Mixture(*parts), lower=fitted.lower, upper=fitted.upper)
 
 
 @jax.jit

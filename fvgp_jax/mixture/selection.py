@@ -1,45 +1,44 @@
 """Choosing among mixtures by how well each predicts a station from the other stations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from fvgp_jax.mixture.components import em_step, log_densities
-from fvgp_jax.mixture.joint_em import Member
+from fvgp_jax.mixture.joint_em import JointEM, Member
 from fvgp_jax.mixture.starts import MOVING, RESTING, Start
-from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.tracing import Array, is_traced, map_rows, namespace, on_host, stack_trees, take
-
-Trainer = Callable[[int, Start], Member]
 
 _SIZES = (1, 3, 6, 10)
 _WORTHWHILE = 2e-3  # in log score per observation
 
 
-def best_start(train: Trainer, components: int, stations: Stations) -> Member:
-    """The better of the mixtures that the two starts lead to."""
+def best_start(em: JointEM, components: int) -> Member:
+    """Race the two starts for a quarter of the rounds, and finish the one that is ahead."""
     if components == 1:
-        return train(1, MOVING)
+        return em.run(em.begin(1, MOVING))
+    lap = -(-em.rounds // 4)
 
     def scored(start: Start) -> tuple[Member, Array]:
-        member = train(components, start)
+        member = em.run(em.begin(components, start), end=lap)
         fields = member.left_out()
-        log_likelihood = on_host(em_step(stations, fields, 0 * fields)[2])
-        return member, log_likelihood.sum()
+        return member, on_host(em_step(em.stations, fields, 0 * fields)[2]).sum()
 
-    members, scores = map_rows(scored, stack_trees([MOVING, RESTING]), traced=is_traced(stations))
-    return take(members, namespace(scores).nan_to_num(scores, nan=-np.inf).argmax())
+    starts = stack_trees([MOVING, RESTING])
+    members, scores = map_rows(scored, starts, traced=is_traced(em.stations))
+    return em.run(take(members, namespace(scores).nan_to_num(scores, nan=-np.inf).argmax()), lap)
 
 
-def best_blend(train: Trainer, stations: Stations) -> tuple[Sequence[Member], np.ndarray]:
+def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     """Try more components for as long as they help; return the useful mixtures and their shares."""
+    stations = em.stations
     weights = np.concatenate([np.ravel(c.weights) for c in (stations.points, stations.bins)])
     seen = weights > 0
     weights = weights[seen] / weights.sum()
     members, densities, best = [], [], -np.inf
     for components in _SIZES:
         for start in (MOVING, RESTING)[: min(components, 2)]:
-            members.append(train(components, start))
+            members.append(em.run(em.begin(components, start)))
             log_density = np.asarray(log_densities(stations, members[-1].left_out()))
             densities.append(np.nan_to_num(log_density[seen], nan=-1e3))
         shares, score = _stack(np.array(densities), weights)

@@ -64,7 +64,7 @@ def starting_fields(
         own = freedom[None, None] * precision
         return base + unit * (common + own * (values - common)), unit**2 * own * noise
 
-    return repeat(steps, step, (base, 0 * base), traced=is_traced(base))
+    return repeat(range(steps), step, (base, 0 * base), traced=is_traced(base))
 
 
 def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array, Array]:

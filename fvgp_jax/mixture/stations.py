@@ -133,7 +133,7 @@ class Stations:
         return self.resolution.shape[-1]
 
     def moments(self) -> Moments:
-        """Each station's count, (N,), and mean and variance, (N, P). Bins count at their middles."""
+        """Each station's count, (N,), and mean and variance, (N, P). A bin is at its middle."""
         points, bins = on_host((self.points, self.bins))
         xp, size = namespace(points, bins), len(self.x)
         ends = xp.where(xp.isinf(bins.values), bins.values[:, ::-1], bins.values)
@@ -210,7 +210,7 @@ def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) 
     inputs.require_finite(rows, "x", cure="Remove that station.")
     if len(entries) != len(rows):
         raise ValueError(
-            f"{name} has {len(entries)} entries but x has shape {rows.shape}. Pass one per row of x."
+            f"{name} has {len(entries)} entries but x has shape {rows.shape}. Pass one per row."
         )
     for i, (_, _, weights) in enumerate(entries):
         if not weights.any():

@@ -39,7 +39,7 @@ def _tangent(
         return (system.strips, system.noise, system.residual), system.valid
 
     parts, pull_back, valid = jax.vjp(rebuild, moving, has_aux=True)
-    value, d_parts = dense.log_density_and_gradient(dense.System(*parts, valid))
+    value, d_parts = dense.log_density_and_gradient(dense.System._make((*parts, valid)))
     (gradient,) = pull_back(d_parts)
     tangent = jnp.zeros_like(value)
     for i, slope in gradient.items():

@@ -64,6 +64,7 @@ def compiled_log_likelihood(model: Model, params: Params, data: Data) -> Array:
     return solver_of(model).log_likelihood(model, params, data)
 
 
+@np.errstate(all="ignore")
 def require_factorized(value: Array, model: Model, params: Params, data: Data) -> None:
     """If a concrete log-likelihood is -inf, find the cause and raise it."""
     if is_traced(value) or float(value) > -np.inf:

@@ -4,7 +4,6 @@ Outside a transform this bookkeeping runs in NumPy, where it needs no compilatio
 """
 
 import functools
-import threading
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fvgp_jax.threads import meanwhile
 from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select
 from fvgp_jax.training.search import Limits, Loss, Search
 
@@ -47,7 +47,7 @@ class LBFGS:
 
     def start(self, point: Array) -> Search:
         if not is_traced(point):
-            _compile_meanwhile(len(point), point.dtype, jax.enable_x64.value)
+            _compile_meanwhile(len(point), point.dtype)
         zeros, one = np.zeros(point.shape, point.dtype), np.ones((), point.dtype)
         return Search.at(point, (_Line(_Curvature.unknown(zeros), zeros, one, one), 0 * one))
 
@@ -120,12 +120,7 @@ def _precondition(
 
 
 @functools.cache
-def _compile_meanwhile(size: int, dtype: np.dtype, x64: bool) -> None:
+def _compile_meanwhile(size: int, dtype: np.dtype) -> None:
     """Import optax and compile its part on another core, while the likelihood is compiled."""
-
-    def compile() -> None:
-        with jax.enable_x64(x64):
-            zeros = np.zeros(size, dtype)
-            _precondition(_Curvature.unknown(zeros), zeros, zeros, zeros)
-
-    threading.Thread(target=compile).start()
+    zeros = np.zeros(size, dtype)
+    meanwhile(_precondition, _Curvature.unknown(zeros), zeros, zeros, zeros)

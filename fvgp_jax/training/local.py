@@ -70,8 +70,8 @@ def limits_of(space: Space, tolerance: float, max_steps: int) -> Limits:
     """Checked stopping rules, with the box of a space."""
     if not tolerance > 0:
         raise ValueError(f"tolerance must be above zero, not {tolerance!r}.")
-    max_steps = np.int32(min(require_count(max_steps, "max_steps"), 2**31 - 1))
-    return Limits(space.lower, space.upper, np.asarray(tolerance, space.lower.dtype), max_steps)
+    steps = np.int32(min(require_count(max_steps, "max_steps"), 2**31 - 1))
+    return Limits(space.lower, space.upper, np.asarray(tolerance, space.lower.dtype), steps)
 
 
 def spread_starts(space: Space, count: int) -> Array:

@@ -56,7 +56,7 @@ def named(fixed: Any) -> PyTree:
     return tree
 
 
-def overridden(default: Any, start: Any, bounds: Any, fixed: Any, path: str = "") -> PyTree:
+def overridden(default: Any, start: Any, bounds: Any, fixed: Any, *, path: str = "") -> PyTree:
     """A tree of `Parameter`s. Any argument may be None, and `bounds` or `fixed` a whole branch."""
     if isinstance(default, dict) and not isinstance(start, dict | None):
         raise TypeError(f"params{path} must be a dict with the names {_names(default)}.")
@@ -73,7 +73,7 @@ def overridden(default: Any, start: Any, bounds: Any, fixed: Any, path: str = ""
         return {
             name: overridden(
                 *(_entry(tree, name) for tree in (default, start, bounds, fixed)),
-                f"{path}[{name!r}]",
+                path=f"{path}[{name!r}]",
             )
             for name in names
         }

@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test wheel
+
+demo: $(VENV)/plot.installed
+	$(BIN)/python -m fvgp_jax
+
+test: $(VENV)/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# Build the wheel, and run the demo from it outside the checkout.
+wheel: $(VENV)/plot.installed
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	away=$$(mktemp -d) && $(BIN)/pip install --quiet --no-deps --target $$away dist/*.whl \
+		&& (cd $$away && $(BIN)/python -m fvgp_jax) && rm -r $$away
+
+$(VENV)/%.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,207 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import oracles
+import pytest
+from oracles import assert_close, differences, flat
+from scipy.optimize import minimize
+
+import fvgp_jax as fv
+
+X, Y = oracles.problem(30)
+MODEL, DATA = fv.Model(), fv.Data(X, Y)
+
+
+def scipy_optimum(log_prior=lambda p: 0, bounds=None):
+    def params(u):
+        e = np.exp(u)
+        return {"variance": e[0], "lengthscale": e[1:3], "noise_variance": e[3], "mean": u[4]}
+
+    def loss(u):
+        return -oracles.log_likelihood(params(u), X, Y) - log_prior(params(u))
+
+    found = minimize(loss, [0, -1, -1, -3, 0], bounds=bounds, method="L-BFGS-B", tol=1e-13)
+    return params(found.x), oracles.log_likelihood(params(found.x), X, Y)
+
+
+def test_reaches_scipys_optimum():
+    found, (params, best) = fv.fit(MODEL, DATA), scipy_optimum()
+    assert found.converged and found.status == fv.Status.CONVERGED
+    assert found.log_likelihood == pytest.approx(best, abs=1e-4)
+    assert_close(flat(found.params), flat(params), 1e-2)
+    assert_close(found.log_likelihood, oracles.log_likelihood(jax.device_get(found.params), X, Y))
+
+
+def test_a_prior_moves_the_optimum_and_is_not_reported():
+    def log_prior(params):
+        return -50 * (params["variance"] - 0.5) ** 2
+
+    found = fv.fit(MODEL, DATA, log_prior=log_prior, tolerance=1e-9)
+    assert found.log_likelihood == pytest.approx(scipy_optimum(log_prior)[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("start", [0.05, 0.1, 1.0])
+def test_bounds_bind_and_a_start_on_one_moves(start):
+    found = fv.fit(
+        MODEL, DATA, params={"noise_variance": start}, bounds={"noise_variance": (0.05, 1)}
+    )
+    box = [(None, None)] * 3 + [(np.log(0.05), 0), (None, None)]
+    assert found.converged and found.params["noise_variance"] == pytest.approx(0.05, rel=1e-14)
+    assert found.params["noise_variance"] >= 0.05
+    assert found.log_likelihood == pytest.approx(scipy_optimum(bounds=box)[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"fixed": {"mean": 0.3}},
+        {"fixed": "mean", "params": {"mean": 0.3}},
+        {"bounds": {"mean": fv.Bounds(0.3, 0.3)}},
+    ],
+)
+def test_ways_to_freeze(arguments):
+    found = fv.fit(MODEL, DATA, **arguments)
+    assert found.params["mean"] == 0.3
+    best = scipy_optimum(bounds=[(None, None)] * 4 + [(0.3, 0.3)])[1]
+    assert found.log_likelihood == pytest.approx(best, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ({"params": {"variance": 0.01}, "bounds": {"variance": (0.1, 10)}}, "variance.*outside"),
+        ({"params": {"lenghtscale": 1}}, "params names 'lenghtscale'"),
+        ({"bounds": {"period": (1, 2)}}, "bounds names 'period'"),
+        ({"fixed": ["noise"]}, "fixed names 'noise'"),
+        ({"fixed": {"mean": True}}, "fixed takes names"),
+        ({"bounds": {"variance": (2, 1)}}, "low end must come first"),
+        ({"bounds": {"lengthscale": fv.Bounds(np.ones(3), 2)}}, "has ends of shapes"),
+        ({"params": {"lengthscale": [1, 1, 1]}}, r"has shape \(3,\)"),
+        ({"params": {"variance": np.nan}}, "Pass finite values"),
+        ({"params": {"variance": -1}}, "Start it above zero"),
+        ({"starts": 0}, "starts must be"),
+        ({"tolerance": 0}, "tolerance must be"),
+        ({"optimizer": "adam"}, "must come from optax"),
+    ],
+)
+def test_bad_arguments_are_refused_by_name(arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        fv.fit(MODEL, DATA, **arguments)
+
+
+def test_running_out_of_steps_is_reported_with_the_best_point():
+    start = fv.log_likelihood(MODEL, fv.init_params(MODEL, DATA), DATA)
+    with pytest.warns(fv.ConvergenceWarning, match="max_steps"):
+        found = fv.fit(MODEL, DATA, max_steps=3)
+    assert not found.converged and found.steps == 3 and found.log_likelihood > start
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()])
+def test_optax_optimisers(optimizer):
+    found = fv.fit(MODEL, DATA, optimizer=optimizer, max_steps=3000)
+    assert found.converged
+    assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
+
+
+def test_a_flat_vector_backs_away_from_failed_factorisations():
+    def kernel(x1, x2, h):
+        return fv.kernels.matern32(x1, x2, {"variance": h[0], "lengthscale": h[1:3]})
+
+    model = fv.Model(kernel=kernel, mean=lambda x, h: h[4], noise=lambda x, h: h[3])
+    found = fv.fit(model, DATA, params=[1, 1, 1, 1, 0])  # unbounded: steps reach negative noise
+    assert found.params.shape == (5,)
+    assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
+
+
+def test_several_starts_escape_a_poor_one():
+    poor = {"lengthscale": [0.01, 0.01]}
+    best = scipy_optimum()[1]
+    assert fv.fit(MODEL, DATA, params={"lengthscale": [1e-4, 1e-4]}).log_likelihood < best - 10
+    for starts in (8, [{"lengthscale": [1e-4, 1e-4]}, {"lengthscale": [1, 1]}]):
+        found = fv.fit(MODEL, DATA, params=poor, starts=starts)
+        assert found.log_likelihood == pytest.approx(best, abs=1e-3)
+
+
+@pytest.mark.parametrize("mean", [fv.means.constant, fv.means.linear])
+@pytest.mark.parametrize("scale, offset", [(1e-9, 0.0), (1e9, 1e11), (86400.0, 1.7e9)])
+def test_units_and_offsets_change_no_prediction(mean, scale, offset):
+    def predictions(a, b):
+        model, data = fv.Model(mean=mean), fv.Data(X * [a, 1] + [b, 0], a * Y + b)
+        post = fv.condition(model, fv.fit(model, data).params, data)
+        got = fv.predict(post, (X[:5] + 0.1) * [a, 1] + [b, 0])
+        return np.r_[(got.mean - b) / a, got.std / a]
+
+    assert_close(predictions(scale, offset), predictions(1, 0), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "x, y", [(X, np.full(30, 5)), (X[:1], [5]), (np.c_[X[:, 0], np.ones(30)], 5 + 0 * Y)]
+)
+def test_degenerate_data(x, y):
+    data = fv.Data(x, y)
+    assert np.isfinite(flat(fv.default_bounds(MODEL, data))).all()
+    post = fv.condition(MODEL, fv.fit(MODEL, data).params, data)
+    assert fv.predict(post, [0.5, 0.5]).mean == pytest.approx(5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_free_data_converges_and_interpolates(seed):
+    x, y = oracles.problem(30, seed, noise=0)
+    model = fv.Model(kernel=fv.kernels.squared_exponential)
+    found = fv.fit(model, fv.Data(x, y))
+    assert found.converged
+    assert_close(fv.predict(fv.condition(model, found.params, fv.Data(x, y)), x).mean, y, 1e-4)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_period_starts_from_the_periodogram(seed):
+    rng = np.random.default_rng(seed)
+    period = rng.uniform(4, 25)
+    x = 1e6 + (np.arange(120.0) if seed % 2 else rng.uniform(0, 120, 120))
+    phase = 2 * np.pi * x / period
+    y = np.sin(phase) + (seed > 2) * 1.4 * np.sin(2 * phase + 1) + 0.2 * rng.normal(size=120)
+    found = fv.fit(fv.Model(kernel=fv.kernels.periodic), fv.Data(x, y))
+    assert found.params["period"] == pytest.approx([period], rel=0.01)
+
+
+def test_defaults_of_composed_kernels():
+    k, x = fv.kernels, np.arange(120.0)
+    data = fv.Data(x, np.sin(2 * np.pi * x / 7) + 0.5 * np.sin(2 * np.pi * x / 30))
+    model = fv.Model(
+        kernel=k.Sum(a=k.periodic, b=k.periodic, c=k.Product(d=k.linear, e=k.matern32))
+    )
+    start, bounds = fv.init_params(model, data), fv.default_bounds(model, data)
+    assert flat([start["a"]["period"], start["b"]["period"]]) == pytest.approx([7, 30], rel=0.03)
+    assert bounds["c"]["e"]["variance"].low == bounds["c"]["e"]["variance"].high == 1
+    within = fv.fit(fv.Model(kernel=k.periodic), data, bounds={"period": fv.Bounds(20, 50)})
+    assert within.params["period"] == pytest.approx([30], rel=0.05)
+
+
+def test_ragged_batches_match_lone_fits_and_a_bad_member_spoils_no_other():
+    members = [fv.Data(*oracles.problem(size, size)) for size in (30, 22, 17, 26)]
+    members[1] = fv.Data(X, np.full(30, 2.0))
+    batch = fv.stack(members)
+    batch.y[3, 4] = np.nan
+    found = jax.vmap(lambda d: fv.fit(MODEL, d))(batch)
+    assert found.converged.tolist() == [True, True, True, False]
+    assert found.status[3] == fv.Status.FAILED and found.log_likelihood[3] == -np.inf
+    lone = [fv.fit(MODEL, member).log_likelihood for member in members[:3]]
+    np.testing.assert_allclose(found.log_likelihood[:3], lone, atol=1e-4, rtol=0)
+
+
+def test_gradient_through_a_fit_with_a_frozen_and_a_bound_parameter():
+    def summary(inputs):
+        shift, mean, floor, rate = inputs
+        model = fv.Model(features=lambda x, p: jnp.sin(rate * x))
+        data = fv.Data(X, Y + shift * X[:, 0] ** 2)
+        bounds = {"noise_variance": fv.Bounds(floor, 1.0)}
+        found = fv.fit(model, data, fixed={"mean": mean}, bounds=bounds, tolerance=1e-12)
+        params = found.params
+        return jnp.array([params["lengthscale"][0], params["variance"], found.log_likelihood])
+
+    at = jnp.array([0.3, 0.2, 0.05, 0.8])
+    both = jax.jit(lambda inputs: (summary(inputs), jax.jacrev(summary)(inputs)))
+    np.testing.assert_allclose(
+        both(at)[1].T, differences(lambda a: both(a)[0], at, 2e-3), rtol=1e-4
+    )
