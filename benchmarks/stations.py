@@ -1,5 +1,6 @@
 """Held-out stations of the distribution-valued sets, and fvGP's GGMP on them."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -87,5 +88,6 @@ def ggmp_prediction(model, x):
 def fvgp(data, fitted_start):
     from fvgp import ggmp
 
-    seconds, model = once(lambda: ggmp_workflow(ggmp, data, fitted_start=fitted_start))
+    with contextlib.redirect_stdout(None):
+        seconds, model = once(lambda: ggmp_workflow(ggmp, data, fitted_start=fitted_start))
     return {"later": seconds, "mixture": ggmp_prediction(model, data.x_test)}

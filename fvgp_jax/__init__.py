@@ -13,9 +13,35 @@ from fvgp_jax.mixture import (
 )
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds, Hints, Parameter, with_defaults
-from fvgp_jax.posterior import Posterior, Prediction, condition, covariance, predict
+from fvgp_jax.posterior import (
+    Posterior,
+    Prediction,
+    append,
+    condition,
+    covariance,
+    entropy,
+    information_gain,
+    kl_divergence,
+    leave_one_out,
+    overlap,
+    predict,
+    predict_averaged,
+    sample,
+)
 from fvgp_jax.solvers import Exact, log_likelihood
-from fvgp_jax.training import ConvergenceWarning, Fit, Status, default_bounds, fit, init_params
+from fvgp_jax.training import (
+    ConvergenceWarning,
+    Fit,
+    Optimum,
+    Samples,
+    Status,
+    default_bounds,
+    find_optima,
+    fit,
+    fit_global,
+    init_params,
+    sample_params,
+)
 
 __all__ = [
     "Bounds",
@@ -27,25 +53,38 @@ __all__ = [
     "Mixture",
     "MixtureFit",
     "Model",
+    "Optimum",
     "Parameter",
     "Posterior",
     "Prediction",
+    "Samples",
     "Stations",
     "Status",
     "VectorMixture",
+    "append",
     "condition",
     "covariance",
     "default_bounds",
+    "entropy",
+    "find_optima",
     "fit",
+    "fit_global",
     "fit_mixture",
+    "information_gain",
     "init_params",
     "kernels",
+    "kl_divergence",
+    "leave_one_out",
     "log_likelihood",
     "means",
     "noise",
+    "overlap",
     "predict",
+    "predict_averaged",
     "predict_mixture",
+    "sample",
     "sample_mixtures",
+    "sample_params",
     "stack",
     "with_defaults",
 ]

@@ -22,20 +22,30 @@ def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, trac
     return jax.tree.map(lambda a: a.reshape(padded, *a.shape[2:])[:count], results)
 
 
+def block_size(count: int, width: int) -> int:
+    """How many of `count` points to take at once, if each needs about `width` numbers.
+
+    About 4 MB, but enough for fast BLAS; and one of few sizes, so that few are compiled.
+    """
+    most = min(max(2**19 >> width.bit_length() - 1, 256), 4096)
+    return min(most, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
+
+
 def map_points(function: Callable[[Array], T], x: Array, width: int, context: PyTree) -> T:
     """A compiled function of points x, (M, D), that needs about `width` numbers per point.
 
     `context` holds the other arrays that it reads; eager results go to their device.
     """
-    count, traced = len(x), is_traced(x, context)
-    size = min(max(2**19 >> width.bit_length() - 1, 256), 4096)  # 4 MB, but enough for fast BLAS
-    if count == 0:
+    if len(x) == 0:
         shapes = jax.eval_shape(function, jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype))
         return jax.tree.map(lambda s: jax.numpy.zeros((0, *s.shape[1:]), s.dtype), shapes)
-    if traced and count <= size:
-        return function(x)
-    if traced:  # a gradient recomputes each block and stores none
-        return map_blocks(jax.checkpoint(function), x, size, traced=True)
-    size = min(size, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
-    result = map_blocks(function, x, size, traced=False)
-    return result if is_traced(result) else placed_like(result, context)
+    size = block_size(len(x), width)
+    if not is_traced(x, context):
+        result = map_blocks(function, x, size, traced=False)
+        return result if is_traced(result) else placed_like(result, context)
+    # With a checkpoint, a gradient recomputes each block and stores none.
+    return (
+        function(x)
+        if len(x) <= size
+        else map_blocks(jax.checkpoint(function), x, size, traced=True)
+    )

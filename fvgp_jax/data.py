@@ -51,6 +51,26 @@ class Data:
         inputs.require_non_negative(noise, "noise_variance", valid)
         vars(self).update(x=x, y=y, noise_variance=noise, valid=valid, columns=columns)
 
+    @staticmethod
+    def from_outputs(x: Any, y: Any, *, noise_variance: Any = None, dtype: Any = None) -> "Data":
+        """Several outputs as one long table, for `kernels.Coregional`.
+
+        x is (N, D), and y is (N, T) with NaN where an output was not measured. `noise_variance`
+        broadcasts to y. The result has N T rows [x, output number], output 0 first.
+        """
+        inputs.require_same_order(x=x, y=y)
+        x, y = inputs.as_inputs(x, "x"), inputs.as_inputs(y, "y")
+        if len(x) != len(y):
+            raise ValueError(f"y has shape {y.shape} but x has shape {x.shape}. Pass (N, T).")
+        xp = namespace(x, y, noise_variance)
+        noise = inputs.as_floats(0 if noise_variance is None else noise_variance, "noise_variance")
+        if noise.shape not in ((), y.shape[1:], y.shape):
+            raise ValueError(f"noise_variance has shape {noise.shape} but y has shape {y.shape}.")
+        output = xp.repeat(xp.arange(y.shape[1]), len(x))
+        rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
+        noise = xp.broadcast_to(noise, y.shape).T.ravel()
+        return Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
         return leaves, self.columns

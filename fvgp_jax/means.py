@@ -1,6 +1,16 @@
 """Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D)."""
 
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, per_column, with_defaults
+from dataclasses import dataclass
+
+from fvgp_jax.parameters import (
+    Defaults,
+    Hints,
+    Parameter,
+    Params,
+    of_output,
+    per_column,
+    with_defaults,
+)
 from fvgp_jax.tracing import Array, namespace
 
 
@@ -40,3 +50,16 @@ def linear(x: Array, params: Params) -> Array:
     """
     origin = per_column(params.get("origin", 0), x, "origin")
     return params["mean"] + (x - origin) @ per_column(params["slope"], x, "slope")[0]
+
+
+@dataclass(frozen=True)
+class PerOutput:
+    """`params["mean"]`, (outputs,), picked by the last column of x. Maps (N, D) to (N,)."""
+
+    outputs: int
+
+    def __call__(self, x: Array, params: Params) -> Array:
+        return of_output(params["mean"], x)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        return {"mean": hints.per_output(self.outputs, lambda h: _constant_defaults(h)["mean"])}

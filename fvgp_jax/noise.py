@@ -1,15 +1,31 @@
 """Learned noise: functions `noise(x, params) -> (N,)` that give variances at the raw inputs."""
 
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, with_defaults
+from dataclasses import dataclass
+
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, of_output, with_defaults
 from fvgp_jax.tracing import Array, namespace
 
 
-def _constant_defaults(hints: Hints) -> Defaults:
+def noise_default(hints: Hints) -> Parameter:
+    """A noise variance that starts at a tenth of the values' own."""
     variance = hints.spread(hints.y) ** 2
-    return {"noise_variance": Parameter.positive(0.1 * variance, 1e-10 * variance, 1e3 * variance)}
+    return Parameter.positive(0.1 * variance, 1e-10 * variance, 1e3 * variance)
 
 
-@with_defaults(_constant_defaults)
+@with_defaults(lambda hints: {"noise_variance": noise_default(hints)})
 def constant(x: Array, params: Params) -> Array:
     """`params["noise_variance"]` everywhere. Maps (N, D) to (N,)."""
     return params["noise_variance"] + namespace(x).zeros(len(x), x.dtype)
+
+
+@dataclass(frozen=True)
+class PerOutput:
+    """`params["noise_variance"]`, (outputs,), picked by the last column of x. (N, D) to (N,)."""
+
+    outputs: int
+
+    def __call__(self, x: Array, params: Params) -> Array:
+        return of_output(params["noise_variance"], x)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        return {"noise_variance": hints.per_output(self.outputs, noise_default)}

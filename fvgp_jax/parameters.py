@@ -1,7 +1,7 @@
 """Parameters: their conversion, their bounds, and how a model's pieces propose defaults."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.inputs import as_floats
-from fvgp_jax.tracing import Array, PyTree, namespace, pytree
+from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, pytree, stack_trees
 
 Params: TypeAlias = PyTree
 Piece = TypeVar("Piece", bound=Callable[..., Array])
@@ -99,6 +99,29 @@ class Hints:
         centre = self.mean(values)
         variance = self.mean((values - centre[None]) ** 2)
         return xp.sqrt(xp.where(variance > 0, variance, xp.where(centre == 0, 1, centre**2)))
+
+    def per_output(self, outputs: int, propose: Callable[["Hints"], Parameter]) -> Parameter:
+        """One proposal for each output number in the last column of x, stacked to (outputs,)."""
+        number = self.x[:, -1]
+        if not is_traced(number) and not np.isin(number, np.arange(outputs)).all():
+            raise ValueError(
+                f"The last column of x must hold output numbers from 0 to {outputs - 1}, as "
+                "Data.from_outputs makes it."
+            )
+        masks = (self.valid & (number == output) for output in range(outputs))
+        # An output that was never measured takes its scale from all of them.
+        own = (replace(self, valid=mask | (self.valid & ~mask.any())) for mask in masks)
+        return stack_trees([propose(hints) for hints in own])
+
+
+def of_output(values: Array, x: Array) -> Array:
+    """For each row of x, (N, D), the entry of `values`, (T, ...), that its last column numbers.
+
+    NaN where that is no output's number.
+    """
+    number = x[:, -1].astype(int)
+    number = jnp.where((number == x[:, -1]) & (number >= 0), number, len(values))
+    return jnp.asarray(values).at[number].get(mode="fill")
 
 
 Defaults: TypeAlias = dict[str, Any]  # a Parameter, or more Defaults, for each name

@@ -46,18 +46,23 @@ def sharing_cores() -> Iterator[None]:
                 _limit.close()
 
 
-def meanwhile(function: Callable[..., Any], *args: Any) -> Future[Any]:
-    """Start a call in a thread of its own, with this thread's precision and default device.
-
-    Calling a compiled function ahead of need overlaps its compilation with the caller's work.
-    """
+def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, for another thread to call with this thread's precision and default device."""
     x64, device = jax.enable_x64.value, jax.default_device.value
 
-    def call() -> Any:
+    def call(*args: Any) -> Any:
         with jax.enable_x64(x64), jax.default_device(device):
             return function(*args)
 
+    return call
+
+
+def meanwhile(function: Callable[..., Any], *args: Any) -> Future[Any]:
+    """Start a call in a thread of its own.
+
+    Calling a compiled function ahead of need overlaps its compilation with the caller's work.
+    """
     pool = ThreadPoolExecutor(1)
-    future = pool.submit(call)
+    future = pool.submit(with_these_settings(function), *args)
     pool.shutdown(wait=False)
     return future

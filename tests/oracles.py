@@ -87,3 +87,11 @@ def run_python(code, *args, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def periodic_series(seed):
+    """Irregular samples of a cycle whose period is not known, with an optimum at every alias."""
+    rng = np.random.default_rng(seed)
+    period, x = (2.3, 3.7, 1.1, 7.9)[seed % 4], rng.uniform(0, 40, (60, 1))
+    phase = 2 * np.pi * x[:, 0] / period
+    return x, np.sin(phase) + 0.4 * np.cos(2 * phase) + 0.2 * rng.normal(size=60), period

@@ -9,7 +9,7 @@ from fvgp_jax.demo import flights
 
 ROOT = Path(fv.__file__).parent
 LAYERS = [
-    {"tracing", "threads"},
+    {"tracing", "threads", "progress"},
     {"padding", "inputs"},
     {"blocks", "parameters"},
     {"data", "kernels", "means", "noise"},

@@ -3,6 +3,7 @@
 from fvgp_jax.kernels import formulas
 from fvgp_jax.kernels.composed import Kernel, OnColumns, Product, Sum
 from fvgp_jax.kernels.conformance import check_kernel
+from fvgp_jax.kernels.coregional import Coregional
 from fvgp_jax.kernels.distance import distance, squared_distance
 from fvgp_jax.kernels.nonstationary import NonStationary, Polynomial, linear
 from fvgp_jax.kernels.seasonal import periodic, quasi_periodic
@@ -16,6 +17,7 @@ from fvgp_jax.kernels.stationary import (
 )
 
 __all__ = [
+    "Coregional",
     "Kernel",
     "NonStationary",
     "OnColumns",

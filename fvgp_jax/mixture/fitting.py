@@ -14,7 +14,6 @@ from fvgp_jax.mixture.selection import best_blend, best_start
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import Hints, Params
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, placed_like, pytree
@@ -91,9 +90,7 @@ def fit_mixture(
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")
     model = Model() if model is None else model
-    if not traced:
-        rows = (len(cells.station) for cells in (stations.points, stations.bins))
-        stations = stations.padded(capacity(len(stations.x)), *(n and capacity(n) for n in rows))
+    stations = stations if traced else stations.at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, columns=None))
     smoother = _smoother(model, stations, moments, len(source.x), params, bounds, fixed)
     if not traced:

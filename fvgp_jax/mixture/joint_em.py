@@ -9,7 +9,7 @@ from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.fields import Learner, Observed, Smoothed, Smoother, log_spread
 from fvgp_jax.mixture.starts import Start, starting_fields
 from fvgp_jax.mixture.stations import Moments, Stations
-from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat, select
 
 
 class Member(NamedTuple):
@@ -72,4 +72,8 @@ class JointEM:
         rate = xp.minimum(0.5, 1 - age / self.rounds)  # settle in the second half
         schedule = xp.asarray(rate, fields.dtype), xp.asarray(age, np.int32)
         moved, smoothed = self.smoother.smooth(member.next_learners, observed, *schedule)
+        # EM creeps. Every other round overshoots, and the next one repairs what went too far.
+        leaps = (age > 3) & (age < self.rounds - 4) & (age % 2 == 1)
+        leap = smoothed.value + 1.5 * (smoothed.value - member.smoothed.value)
+        smoothed = smoothed._replace(value=select(leaps, leap, smoothed.value))
         return Member(member.next_learners, moved, observed, smoothed, typical)

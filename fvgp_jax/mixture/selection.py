@@ -34,14 +34,14 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     stations = em.stations
     weights = np.concatenate([np.ravel(c.weights) for c in (stations.points, stations.bins)])
     seen = weights > 0
-    weights = weights[seen] / weights.sum()
+    weights = weights[seen]
     members, densities, best = [], [], -np.inf
     for components in _SIZES:
         for start in (MOVING, RESTING)[: min(components, 2)]:
             members.append(em.run(em.begin(components, start)))
             log_density = np.asarray(log_densities(stations, members[-1].left_out()))
             densities.append(np.nan_to_num(log_density[seen], nan=-1e3))
-        shares, score = _stack(np.array(densities), weights)
+        shares, score = mixing_weights(np.array(densities), weights, np.ones(len(members)))
         if score < best + _WORTHWHILE:
             break
         best, chosen = score, shares
@@ -49,11 +49,21 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     return [members[i] for i in useful], chosen[useful] / chosen[useful].sum()
 
 
-def _stack(log_densities: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """The shares of the members, (G,), whose blend scores best on (G, T), and that score."""
-    top = log_densities.max(axis=0)
-    densities = np.exp(log_densities - top)
-    shares = np.full(len(densities), 1 / len(densities))
-    for _ in range(200):
-        shares = shares * (densities @ (weights / (shares @ densities)))
-    return shares, weights @ (top + np.log(shares @ densities))
+def mixing_weights(
+    log_densities: np.ndarray,
+    counts: np.ndarray,
+    start: np.ndarray,
+    *,
+    steps: int = 200,
+    tolerance: float = 0.0,
+    floor: float = 0.0,
+) -> tuple[np.ndarray, float]:
+    """By EM, the weights, (G,), that best blend log densities, (G, T); and the mean log score."""
+    top, counts, weights = log_densities.max(axis=0), counts / counts.sum(), start / start.sum()
+    densities = np.exp(log_densities - top) + 1e-300
+    for _ in range(steps):
+        new = np.maximum(weights * (densities @ (counts / (weights @ densities))), floor)
+        weights, before = new / new.sum(), weights
+        if np.abs(weights - before).sum() < tolerance:
+            break
+    return weights, counts @ (top + np.log(weights @ densities))

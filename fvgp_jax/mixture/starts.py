@@ -4,6 +4,7 @@ from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from fvgp_jax.mixture.components import Channels, em_step
@@ -48,23 +49,35 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
 
 
 def starting_fields(
-    stations: Stations, moments: Moments, components: int, start: Start, steps: int = 10
+    stations: Stations,
+    moments: Moments,
+    components: int,
+    start: Start,
+    steps: int = 20,
+    log_weights: Array = None,
 ) -> tuple[Array, Array]:
-    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture."""
+    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture.
+
+    `log_weights`, (K,), fixes the weights.
+    """
     base, unit = _spread_out(moments, components, start)
     xp, valid = namespace(base, start), on_host(stations.valid)
     is_weight = np.arange(base.shape[-1]) == 0
     freedom = xp.where(is_weight, start.weight_freedom, start.shape_freedom).astype(base.dtype)
 
+    def weighted(fields: Array) -> Array:
+        return fields if log_weights is None else xp.where(is_weight, log_weights[:, None], fields)
+
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         values, noise, _ = on_host(em_step(stations, *state))
+        values = values + 0.7 * (values - state[0])  # EM creeps; longer steps converge sooner
         values, noise = (values - base) / unit, noise / unit**2
         precision = valid[:, None, None] / (noise + freedom[None, None])
         common = (precision * values).sum(0, keepdims=True) / precision.sum(0, keepdims=True)
         own = freedom[None, None] * precision
-        return base + unit * (common + own * (values - common)), unit**2 * own * noise
+        return weighted(base + unit * (common + own * (values - common))), unit**2 * own * noise
 
-    return repeat(range(steps), step, (base, 0 * base), traced=is_traced(base))
+    return repeat(range(steps), step, (weighted(base), 0 * base), traced=is_traced(base))
 
 
 def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array, Array]:
@@ -84,3 +97,22 @@ def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array,
     log_variance = 2 * xp.log(std * components ** (-0.7 / p))
     fields = Channels(0 * ones[..., :1], means, log_variance, 0 * ratio)
     return fields.joined(), Channels(ones[..., :1], std, ones, ratio).joined()
+
+
+def station_mixtures(stations: Stations, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A mixture of its own at each station, with fixed weights, (K,): means and variances, (N, K).
+
+    With equal weights the components are interchangeable, and come in the order of their means.
+    """
+    size = len(stations.x)
+    stations, moments, centre, scale = standardised(stations.at_capacity())
+    free = MOVING._replace(shape_freedom=1e6)
+    log_weights = np.log(np.maximum(weights, 1e-12))
+    fields, _ = starting_fields(
+        jax.device_put(stations), moments, len(weights), free, 40, log_weights
+    )
+    means, variances = centre + scale * fields[:size, :, 1], scale**2 * np.exp(fields[:size, :, 2])
+    if np.ptp(weights) > 0:
+        return means, variances
+    order = means.argsort(axis=1)
+    return np.take_along_axis(means, order, axis=1), np.take_along_axis(variances, order, axis=1)

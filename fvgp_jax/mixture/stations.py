@@ -9,7 +9,7 @@ import numpy as np
 from fvgp_jax import inputs
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.measurement import counted, hard_limits, rounding_step
-from fvgp_jax.padding import pad_rows
+from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, pytree
 
 
@@ -101,15 +101,12 @@ class Stations:
         """
         counts = inputs.as_per_point(counts, "counts", _host_inputs(x, "x"), float, scalar=True)
         inputs.require_non_negative(counts, "counts")
-        entries = []
-        for i, pair in enumerate(pairs):
-            grid, density = _pair(pair, f"pairs[{i}]", "(grid, density)", extra=0)
-            order = np.argsort(grid)
-            grid, density = grid[order], density[order]
-            mass = np.maximum(density, 0) * (np.gradient(grid) if len(grid) > 1 else 1)
-            worth = counts[min(i, len(counts) - 1)] / (mass.sum() or 1)
-            entries.append((grid[:, None], grid[:, None], mass * worth))
-        return _from_lists(x, "pairs", entries, {"lower": -np.inf, "upper": np.inf} | options)
+        masses = [grid_masses(pair, f"pairs[{i}]") for i, pair in enumerate(pairs)]
+        worth = np.resize(counts, len(masses))
+        entries = [(g[:, None], g[:, None], q * n) for (g, q), n in zip(masses, worth, strict=True)]
+        cell = min((np.ptp(grid) / max(len(grid) - 1, 1) for grid, _ in masses), default=0)
+        usual = {"lower": -np.inf, "upper": np.inf, "resolution": cell}
+        return _from_lists(x, "pairs", entries, usual | options)
 
     @staticmethod
     def from_histograms(x: Any, histograms: Sequence[Any], **options: Any) -> "Stations":
@@ -167,6 +164,11 @@ class Stations:
         points, bins = kept(self.points), kept(self.bins)
         return replace(self, x=self.x[chosen], valid=self.valid[chosen], points=points, bins=bins)
 
+    def at_capacity(self) -> "Stations":
+        """Padded to sizes that similar data shares, so that compiled code is shared too."""
+        rows = (len(cells.station) for cells in (self.points, self.bins))
+        return self.padded(capacity(len(self.x)), *(n and capacity(n) for n in rows))
+
     def padded(self, stations: int, point_rows: int, bin_rows: int) -> "Stations":
         """The same observations in arrays of the given lengths."""
         return replace(
@@ -176,6 +178,16 @@ class Stations:
             points=self.points.padded(point_rows),
             bins=self.bins.padded(bin_rows),
         )
+
+
+def grid_masses(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A `(grid, density)` pair as the sorted grid and each point's share of the mass, both (T,)."""
+    grid, density = _pair(pair, name, "(grid, density)", extra=0)
+    grid, density = np.sort(grid), density[np.argsort(grid)]
+    mass = np.maximum(density, 0) * (np.gradient(grid) if len(grid) > 1 else 1)
+    if not mass.any():
+        raise ValueError(f"{name} has no mass. Leave that station out, of the locations too.")
+    return grid, mass / mass.sum()
 
 
 def _host_inputs(value: Any, name: str) -> np.ndarray:

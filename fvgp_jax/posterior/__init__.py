@@ -1,5 +1,22 @@
 """The posterior: conditioning on data, and what follows from it."""
 
+from fvgp_jax.posterior.draws import predict_averaged, sample
+from fvgp_jax.posterior.exact_only import append, leave_one_out
+from fvgp_jax.posterior.information import entropy, information_gain, kl_divergence, overlap
 from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, covariance, predict
 
-__all__ = ["Posterior", "Prediction", "condition", "covariance", "predict"]
+__all__ = [
+    "Posterior",
+    "Prediction",
+    "append",
+    "condition",
+    "covariance",
+    "entropy",
+    "information_gain",
+    "kl_divergence",
+    "leave_one_out",
+    "overlap",
+    "predict",
+    "predict_averaged",
+    "sample",
+]

@@ -36,10 +36,17 @@ class Factor(NamedTuple):
     """A factorised `System`, with C = K + diag(noise). Masked rows are rows of the identity."""
 
     upper: Array  # U, (N, N), with UᵀU = C
+    white: Array  # U⁻ᵀ residual, (N,)
     weights: Array  # C⁻¹ residual, (N,)
     valid: Array  # (N,)
     jitter: Array  # the most that the floor added to any point's noise
     log_likelihood: Array  # -inf if C is not positive definite
+    inverse: Array = None  # U⁻¹, if it is kept: a product with it is faster than a solve
+
+    def whiten(self, cross: Array) -> Array:
+        """K(new, x) U⁻¹ over the valid rows of x, (M, N)."""
+        cross = jnp.where(self.valid[None], cross, 0)
+        return whiten(self.upper, cross) if self.inverse is None else cross @ self.inverse
 
 
 def strip_edges(size: int) -> list[int]:
@@ -99,9 +106,13 @@ def _eliminate(system: System) -> tuple[list[_Panel], Array]:
         below = whiten(upper, strip[width:]) if height > width else strip[width:]
         panels.append(_Panel(upper, below, whiten(upper, residual[:width])))
         residual = residual[width:] - below @ panels[-1].white
-    terms = jnp.concatenate([p.white**2 / 2 + jnp.log(jnp.diagonal(p.upper)) for p in panels])
-    value = -jnp.sum(terms + math.log(2 * math.pi) / 2, where=valid)
-    return panels, jnp.where(jnp.isfinite(value), value, -jnp.inf)
+    pivots = jnp.concatenate([jnp.diagonal(panel.upper) for panel in panels])
+    return panels, _log_density(jnp.concatenate([panel.white for panel in panels]), pivots, valid)
+
+
+def _log_density(white: Array, pivots: Array, valid: Array) -> Array:
+    value = -jnp.sum(white**2 / 2 + jnp.log(pivots) + math.log(2 * math.pi) / 2, where=valid)
+    return jnp.where(jnp.isfinite(value), value, -jnp.inf)
 
 
 def _diagonal_matrix(values: Array) -> Array:
@@ -118,7 +129,8 @@ def factorize(system: System) -> Factor:
     (panel,), value = _eliminate(system)
     added = floored_noise(_prior_variance(system), system.noise) - system.noise
     jitter = jnp.max(added, where=system.valid, initial=0)
-    return Factor(panel.upper, unwhiten(panel.upper, panel.white), system.valid, jitter, value)
+    weights = unwhiten(panel.upper, panel.white)
+    return Factor(panel.upper, panel.white, weights, system.valid, jitter, value)
 
 
 def _invert(panels: list[_Panel]) -> tuple[list[Array], Array]:
@@ -170,15 +182,47 @@ def moments(factor: Factor, cross: Array, prior_variance: Array) -> tuple[Array,
 
     The variance stays above its own rounding error, so its square root has a finite gradient.
     """
-    cross = jnp.where(factor.valid[None], cross, 0)
-    variance = prior_variance - jnp.sum(whiten(factor.upper, cross) ** 2, axis=1)
+    variance = prior_variance - jnp.sum(factor.whiten(cross) ** 2, axis=1)
     limits = jnp.finfo(variance.dtype)
     return cross @ factor.weights, jnp.maximum(variance, limits.eps * prior_variance + limits.tiny)
 
 
 def covariance(factor: Factor, cross: Array, prior_covariance: Array) -> Array:
     """The posterior covariance, (M, M), given K(new, x), (M, N), and K(new, new)."""
-    white = whiten(factor.upper, jnp.where(factor.valid[None], cross, 0))
+    white = factor.whiten(cross)
     matrix = prior_covariance - white @ white.T
     variance = moments(factor, cross, jnp.diagonal(prior_covariance))[1]
     return jnp.where(jnp.eye(len(matrix), dtype=bool), variance[None], (matrix + matrix.T) / 2)
+
+
+def extend(factor: Factor, cross: Array, more: System, at: Array) -> Factor:
+    """The factor after masked rows from `at` on become the M rows of `more`, in O(N² M).
+
+    `cross` is K(more, x), (M, N), and `more` is one strip.
+    """
+    white = factor.whiten(jnp.where(more.valid[:, None], cross, 0))
+    (prior,) = more.strips
+    # The floor follows the prior variance, as in a whole factorisation, and not what is left of it.
+    noise = floored_noise(jnp.diagonal(prior), more.noise)
+    left = prior - white @ white.T + _diagonal_matrix(noise)
+    upper = cholesky(
+        jnp.where(
+            more.valid[:, None] & more.valid[None], left, jnp.eye(len(left), dtype=left.dtype)
+        )
+    )
+    own = whiten(upper, jnp.where(more.valid, more.residual - white @ factor.white, 0))
+
+    def put(whole: Array, part: Array, axis: int = 0) -> Array:
+        return jax.lax.dynamic_update_slice_in_dim(whole, part, at, axis)
+
+    whole, whitened = put(factor.upper, put(white.T, upper), axis=1), put(factor.white, own)
+    valid = put(factor.valid, more.valid)
+    jitter = jnp.max(noise - more.noise, where=more.valid, initial=factor.jitter)
+    value = _log_density(whitened, jnp.diagonal(whole), valid)
+    return Factor(whole, whitened, unwhiten(whole, whitened), valid, jitter, value)
+
+
+def with_inverse(factor: Factor) -> Factor:
+    """The same factor, keeping U⁻¹."""
+    identity = jnp.eye(len(factor.upper), dtype=factor.upper.dtype)
+    return factor._replace(inverse=whiten(factor.upper, identity))

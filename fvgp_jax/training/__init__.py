@@ -1,8 +1,23 @@
 """Training: choosing parameters. The optimisers see an objective and a box, not a GP."""
 
 from fvgp_jax.training.defaults import default_bounds, init_params
+from fvgp_jax.training.evolution import fit_global
+from fvgp_jax.training.hgdl import Optimum, find_optima
 from fvgp_jax.training.local import fit
+from fvgp_jax.training.mcmc import Samples, sample_params
 from fvgp_jax.training.objective import ConvergenceWarning, Fit
 from fvgp_jax.training.search import Status
 
-__all__ = ["ConvergenceWarning", "Fit", "Status", "default_bounds", "fit", "init_params"]
+__all__ = [
+    "ConvergenceWarning",
+    "Fit",
+    "Optimum",
+    "Samples",
+    "Status",
+    "default_bounds",
+    "find_optima",
+    "fit",
+    "fit_global",
+    "init_params",
+    "sample_params",
+]

@@ -1,26 +1,24 @@
 """`fit`: the nearest optimum of the likelihood, from one start or several."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params, starts_of
-from fvgp_jax.tracing import Array, map_rows, on_host, stack_trees, take
+from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
 from fvgp_jax.training import implicit
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.first_order import Optax
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
 from fvgp_jax.training.overrides import merged
-from fvgp_jax.training.search import Limits, Loss, Optimizer, minimize
+from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Status, minimize
 from fvgp_jax.training.space import Space
-
-Outcome = tuple[Array, Array, Array, Array]  # point, loss, status, steps
 
 
 def fit(
@@ -63,15 +61,8 @@ def fit(
     else:
         points = spread_starts(space, require_count(starts, "starts"))
     rule = LBFGS() if optimizer is None else Optax(optimizer)
-    return result(loss, *best_of(rule, loss, limits_of(space, tolerance, max_steps), points))
-
-
-def limits_of(space: Space, tolerance: float, max_steps: int) -> Limits:
-    """Checked stopping rules, with the box of a space."""
-    if not tolerance > 0:
-        raise ValueError(f"tolerance must be above zero, not {tolerance!r}.")
-    steps = np.int32(min(require_count(max_steps, "max_steps"), 2**31 - 1))
-    return Limits(space.lower, space.upper, np.asarray(tolerance, space.lower.dtype), steps)
+    limits = Limits.of(space, tolerance, max_steps)
+    return result(loss, implicit.solve(BestOf(rule), loss, limits, points))
 
 
 def spread_starts(space: Space, count: int) -> Array:
@@ -84,29 +75,16 @@ def spread_starts(space: Space, count: int) -> Array:
     return (6 * (lattice - 0.5)).astype(space.lower.dtype)
 
 
-def best_of(optimizer: Optimizer, loss: Loss, limits: Limits, starts: Array) -> Outcome:
-    """Search from each of `starts`, (S, P), and keep the best."""
-    if implicit.depends_on_tracers(loss):
-        return _differentiable_best_of(optimizer, loss, limits, starts)
-    return _best_of(optimizer, loss, limits, starts, traced=False)
+@dataclass(frozen=True)
+class BestOf:
+    """Search from each of several starts, (S, P), and keep the best."""
 
+    optimizer: Optimizer
 
-def _best_of(
-    optimizer: Optimizer, loss: Loss, limits: Limits, starts: Array, traced: bool
-) -> Outcome:
-    def search_from(start: Array) -> Outcome:
-        search = minimize(optimizer, loss, limits, limits.clip(start))
-        return search.point, search.loss, search.status, search.steps
-
-    outcomes = map_rows(search_from, starts, traced=traced)
-    point, value, status, _ = take(outcomes, outcomes[1].argmin())
-    return point, value, status, outcomes[3].sum(dtype=np.int32)
-
-
-@partial(jax.jit, static_argnames="optimizer")
-def _differentiable_best_of(
-    optimizer: Optimizer, loss: Loss, limits: Limits, starts: Array
-) -> Outcome:
-    still = jax.lax.stop_gradient((limits, starts))
-    point, *rest = _best_of(optimizer, implicit.detached(loss), *still, traced=True)
-    return implicit.attached(loss, limits, point), *rest
+    def __call__(self, loss: Loss, limits: Limits, starts: Array) -> Outcome:
+        search = partial(minimize, self.optimizer, loss, limits)
+        outcomes = map_rows(search, starts, traced=is_traced(loss))
+        # Of searches that end at the same optimum, prefer one that knows it.
+        unsure = limits.tolerance * (outcomes.status != Status.CONVERGED)
+        best = take(outcomes, (outcomes.loss + 100 * unsure).argmin())
+        return best._replace(steps=outcomes.steps.sum(dtype=np.int32))

@@ -14,7 +14,7 @@ from fvgp_jax.parameters import Params
 from fvgp_jax.solvers.likelihood import compiled_log_likelihood, require_factorized
 from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.search import Loss, Status
+from fvgp_jax.training.search import Loss, Outcome, Status
 from fvgp_jax.training.space import Space
 
 LogPrior: TypeAlias = Callable[[Params], Array]
@@ -70,9 +70,23 @@ def training_loss(
     return Loss(objective, space if is_traced(space, data) else placed_like(space, data))
 
 
-def result(loss: Loss, point: Array, value: Array, status: Array, steps: Array) -> Fit:
-    """The `Fit` at a point with the given loss. Outside a transform, failure raises or warns."""
-    objective = loss.objective
+def require_start(loss: Loss) -> None:
+    """Raise the cause if a concrete loss or its gradient is not finite at the start."""
+    objective, space = loss.objective, on_host(loss.space)
+    origin = np.zeros_like(space.lower)
+    if not all(np.isfinite(part).all() for part in loss.with_gradient(origin)):
+        params = space.params(origin)
+        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        require_factorized(likelihood, objective.model, params, objective.data)
+        raise ValueError(
+            f"Cannot train: {Status.FAILED.message}, {params}. Check log_prior, and test a kernel "
+            "of your own with kernels.check_kernel."
+        )
+
+
+def result(loss: Loss, outcome: Outcome) -> Fit:
+    """The `Fit` where a search ended. Outside a transform, failure raises or warns."""
+    objective, (point, value, status, steps) = loss.objective, outcome
     if is_traced(point, value):
         params = loss.space.params(point)
         likelihood = compiled_log_likelihood(objective.model, params, objective.data)
@@ -80,9 +94,8 @@ def result(loss: Loss, point: Array, value: Array, status: Array, steps: Array) 
     point, value, status = on_host((point, value, status))
     params, why = on_host(loss.space).params(point), Status(int(status))
     if why == Status.FAILED:
-        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
-        require_factorized(likelihood, objective.model, params, objective.data)
-        raise ValueError(f"Cannot train: {why.message}, {params}. Check log_prior and the kernel.")
+        require_start(loss)
+        raise ValueError(f"Cannot train: {why.message}, {params}.")
     if why != Status.CONVERGED:
         warnings.warn(f"Training did not converge: {why.message}.", ConvergenceWarning, 3)
     likelihood = (-value - np.asarray(objective.prior(params))).astype(value.dtype)

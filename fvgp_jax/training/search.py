@@ -10,8 +10,20 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from fvgp_jax.blocks import map_blocks
+from fvgp_jax.inputs import require_count
 from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import Array, PyTree, namespace, on_host, pytree, select, while_loop
+from fvgp_jax.tracing import (
+    Array,
+    PyTree,
+    hoist,
+    is_traced,
+    namespace,
+    on_host,
+    pytree,
+    select,
+    while_loop,
+)
 from fvgp_jax.training.space import Space
 
 
@@ -42,6 +54,15 @@ class Limits(NamedTuple):
     upper: Array
     tolerance: Array
     max_steps: Array
+
+    @staticmethod
+    def of(space: Space, tolerance: float = 1e-5, max_steps: int = 1000) -> "Limits":
+        """Checked stopping rules, with the box of a space."""
+        if not tolerance > 0:
+            raise ValueError(f"tolerance must be above zero, not {tolerance!r}.")
+        steps = np.int32(min(require_count(max_steps, "max_steps"), 2**31 - 1))
+        lower, upper = on_host((space.lower, space.upper))
+        return Limits(lower, upper, np.asarray(tolerance, lower.dtype), steps)
 
     def clip(self, point: Array) -> Array:
         xp = namespace((self.lower, point))
@@ -88,6 +109,15 @@ class Search(NamedTuple):
         return self._replace(status=status)
 
 
+class Outcome(NamedTuple):
+    """Where a search ended."""
+
+    point: Array
+    loss: Array
+    status: Array
+    steps: Array
+
+
 @pytree
 class Loss:
     """Minus an objective, as a function of a point in a `Space`.
@@ -104,6 +134,26 @@ class Loss:
     def with_gradient(self, point: Array) -> tuple[Array, Array]:
         return value_and_gradient(self, point)
 
+    def at(self, points: Array) -> Array:
+        """The loss at many points, (S, P) to (S,), in blocks that bound the memory."""
+        return _at(self, points)
+
+    def rows(self) -> int:
+        """The length of its longest array, which stands for the size of the data."""
+        return max(leaf.shape[0] for leaf in jax.tree.leaves(self) if leaf.ndim)
+
+    def is_traced(self) -> bool:
+        """Whether the loss holds traced values, or its functions close over some."""
+        return is_traced(self) or is_traced(hoist(lambda: self.with_gradient(self.space.lower))[1])
+
+
+@jax.jit
+def _at(loss: Loss, points: Array) -> Array:
+    block = min(2**16 // loss.rows() ** 2, len(points))
+    if block < 2:
+        return jax.lax.map(loss, points)
+    return map_blocks(jax.vmap(loss), points, block, traced=True)
+
 
 @jax.jit
 def value_and_gradient(function: Any, point: Array) -> tuple[Array, Array]:
@@ -119,10 +169,12 @@ class Optimizer(Protocol):
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search: ...
 
 
-def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Search:
+def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
     """Step from `start`, (P,), until the search stops."""
     with sharing_cores():
-        return while_loop(running, partial(optimizer.step, loss, limits), optimizer.start(start))
+        first = optimizer.start(limits.clip(start))
+        search = while_loop(running, partial(optimizer.step, loss, limits), first)
+    return Outcome(search.point, search.loss, search.status, search.steps)
 
 
 def running(search: Search) -> Array:

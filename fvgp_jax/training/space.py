@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.parameters import Params, is_parameter
-from fvgp_jax.tracing import STATIC, Array, PyTree, namespace, on_host, pytree
+from fvgp_jax.parameters import Params, is_parameter, path_name
+from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, on_host, pytree
 
 
 @pytree
@@ -55,12 +55,34 @@ class Space:
         rounding = xp.clip(values, self.low, self.high) - values
         return values + (rounding if xp is np else jax.lax.stop_gradient(rounding))
 
+    def slope(self, point: Array) -> Array:
+        """The derivative of each parameter in its coordinate, (P,)."""
+        return self.unit * namespace(self, point).where(self.log, self.flat(point), 1)
+
+    def require_bounded(self, method: str) -> None:
+        """Refuse a concrete space with an infinite side."""
+        if is_traced(self):
+            return
+        open_ended = np.asarray(self.upper) - np.asarray(self.lower) == np.inf
+        if open_ended.any():
+            path = next(
+                p for p, leaf in jax.tree.leaves_with_path(self.unflatten(open_ended)) if leaf.any()
+            )
+            raise ValueError(
+                f"{method} searches the whole range of each parameter, but "
+                f"{path_name('params', path)} has none. Give it finite bounds."
+            )
+
     def params(self, point: Array) -> Params:
         """The parameters at a point, (P,), as the user's pytree."""
-        values, end, leaves = self.flat(point), 0, []
+        return self.unflatten(self.flat(point))
+
+    def unflatten(self, values: Array) -> Params:
+        """One value per entry, (..., P), in the structure of the parameters."""
+        end, leaves = 0, []
         for shape, dtype in self.leaves:
             begin, end = end, end + math.prod(shape)
-            leaves.append(values[begin:end].reshape(shape).astype(dtype))
+            leaves.append(values[..., begin:end].reshape(values.shape[:-1] + shape).astype(dtype))
         return self.structure.unflatten(leaves)
 
     def point(self, params: Params) -> Array:

@@ -1,0 +1,145 @@
+"""The `GP` class and MCMC against fvGP 4.10: training, sampling, and an add-a-point loop."""
+
+import numpy as np
+
+from benchmarks.harness import arguments, at_its_best, digits, header, isolated, once, row
+
+BOX = np.array([[0.01, 100]] + [[0.01, 10]] * 3)
+
+
+def problem(size):
+    rng = np.random.default_rng(size)
+    x = rng.uniform(size=(size, 3))
+    return x, np.sin(7 * x).sum(axis=1) + 0.1 * rng.normal(size=size)
+
+
+def numpy_kernel(x1, x2, h):
+    from scipy.spatial.distance import cdist
+
+    r = 3**0.5 * cdist(x1 / h[1:4], x2 / h[1:4])
+    return h[0] * (1 + r) * np.exp(-r)
+
+
+def build(ours, x, y, kernel=None):
+    noise = np.full(len(y), 0.01)
+    if ours:
+        from fvgp_jax.gp import GP
+
+        return GP(3, x, y, np.ones(4), noise, gp_kernel_function=kernel)
+    from fvgp import GP
+
+    return GP(x, y, np.ones(4), noise_variances=noise, kernel_function=kernel)
+
+
+def load_library(ours):
+    __import__("fvgp_jax.gp" if ours else "fvgp")
+
+
+def train(ours, size, method):
+    load_library(ours)
+
+    def call():
+        gp = build(ours, *problem(size))
+        gp.train(BOX, method=method, max_iter=120)
+        return gp
+
+    first, gp = once(call)
+    later = once(call)[0] if ours else first
+    return {"first": first, "later": later, "likelihood": gp.log_likelihood(gp.hyperparameters)}
+
+
+def experiment(ours, kernel):
+    load_library(ours)
+    (x, y), grid = problem(310), problem(1000)[0]
+
+    def call():
+        gp = build(ours, x[:10], y[:10], kernel)
+        for n in range(10, 310):
+            gp.update_gp_data(x[n : n + 1], y[n : n + 1], np.full(1, 0.01), append=True)
+            variance = gp.posterior_covariance(grid, variance_only=True)["v(x)"]
+        return variance
+
+    seconds, variance = once(call)
+    return {"later": seconds, "variance": variance}
+
+
+# Variance, three length scales, noise and mean, with a flat prior in this box.
+SIX = np.array([[0.1, 30], [0.1, 3], [0.1, 3], [0.1, 3], [1e-3, 0.1], [-5, 5]])
+START = np.array([2, 0.7, 0.7, 0.7, 0.01, 0])
+
+
+def our_chains():
+    import jax
+
+    import fvgp_jax as fv
+
+    def kernel(x1, x2, h):
+        return fv.kernels.matern32(x1, x2, {"variance": h[0], "lengthscale": h[1:4]})
+
+    model = fv.Model(kernel, lambda x, h: h[5], lambda x, h: h[4])
+    options = {"params": START, "bounds": SIX, "log_prior": lambda h: 0.0, "chains": 2}
+
+    def call():
+        data = fv.Data(*problem(300))
+        return np.asarray(fv.sample_params(jax.random.key(0), model, data, **options).params)
+
+    first, draws = once(call)
+    return {"first": first, "later": once(call)[0], "draws": draws}
+
+
+def their_chain():
+    from fvgp import GP
+
+    gp = GP(
+        *problem(300),
+        START,
+        prior_mean_function=lambda x, h: np.full(len(x), h[5]),
+        noise_function=lambda x, h: np.full(len(x), h[4]),
+    )
+    seconds, _ = once(lambda: gp.train(SIX, method="mcmc", max_iter=8000))
+    draws = np.asarray(gp.mcmc_info["x"])
+    return {"later": seconds, "draws": draws[None, len(draws) // 4 :]}
+
+
+def least_effective_size(draws):
+    from blackjax.diagnostics import effective_sample_size
+
+    return float(effective_sample_size(draws).min())
+
+
+def main():
+    args = arguments(__doc__, sizes=[200, 1000], parts=["train", "loop", "mcmc"])
+    if "train" in args.parts:
+        header("method", "N", "first, s", "later, s", "fvGP, s", "speed-up", "ours less its log p")
+        for size in args.sizes:
+            for method in ("local", "global"):
+                ours, peer = (
+                    isolated(train, True, size, method),
+                    at_its_best(train, False, size, method),
+                )
+                times = map(digits, (ours["first"], ours["later"], peer["later"]))
+                gains = " / ".join(
+                    f"{peer['later'] / ours[call]:.1f}x" for call in ("first", "later")
+                )
+                row(method, size, *times, gains, f"{ours['likelihood'] - peer['likelihood']:+.4f}")
+    if "loop" in args.parts:
+        header("300 updates, kernel", "fvgp_jax, s", "fvGP, s")
+        for name, kernel in (("default", None), ("NumPy", numpy_kernel)):
+            ours, peer = isolated(experiment, True, kernel), at_its_best(experiment, False, kernel)
+            np.testing.assert_allclose(ours["variance"], peer["variance"], rtol=1e-5)
+            row(name, digits(ours["later"]), digits(peer["later"]))
+    if "mcmc" in args.parts:
+        ours, peer = isolated(our_chains), isolated(their_chain, threads=1)
+        sizes = [least_effective_size(result["draws"]) for result in (ours, peer)]
+        apart = ours["draws"].mean(axis=(0, 1)) - peer["draws"].mean(axis=(0, 1))
+        header("effective samples per second", "first", "later", "fvGP", "means apart, in sd")
+        rates = (sizes[0] / ours["first"], sizes[0] / ours["later"], sizes[1] / peer["later"])
+        row(
+            "six parameters, N = 300",
+            *map(digits, rates),
+            digits(np.abs(apart / ours["draws"].std(axis=(0, 1))).max()),
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,284 @@
+"""The methods of `GP` that train it."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from fvgp_jax import inputs
+from fvgp_jax.gp.background import Training
+from fvgp_jax.gp.scipy_search import Constraint, ScipySearch
+from fvgp_jax.gp.state import State, scoped
+from fvgp_jax.noise import noise_default
+from fvgp_jax.parameters import Bounds, Hints, Params
+from fvgp_jax.tracing import Array, on_host
+from fvgp_jax.training.evolution import Evolution
+from fvgp_jax.training.hgdl import HGDL
+from fvgp_jax.training.lbfgs import LBFGS
+from fvgp_jax.training.mcmc import sample_loss
+from fvgp_jax.training.overrides import overridden
+from fvgp_jax.training.search import Limits, Loss, minimize
+from fvgp_jax.training.space import Space
+
+_EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
+
+# The options that each method has no use for. Changing one from its default is refused.
+_HGDL_ONLY = ("global_optimizer", "deflation_radius", "dask_client")
+_UNUSED = {
+    "hgdl": (),
+    "global": _HGDL_ONLY,
+    "local": _HGDL_ONLY,
+    "mcmc": (*_HGDL_ONLY, "local_optimizer", "constraints"),
+    "a function": (*_HGDL_ONLY, "local_optimizer", "constraints"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The checked options of `GP.train`."""
+
+    method: Any = "global"
+    pop_size: int = 20
+    tolerance: float = 1e-4
+    max_iter: int = 120
+    local_optimizer: Any = "L-BFGS-B"
+    global_optimizer: Any = "genetic"
+    constraints: Any = ()
+    deflation_radius: float | None = None
+    dask_client: Any = None
+    seed: int | None = 0
+
+    def __post_init__(self) -> None:
+        name = "a function" if callable(self.method) else self.method
+        if name not in _UNUSED:
+            raise ValueError(
+                f'method must be "global", "local", "hgdl", "mcmc" or a function, not {name!r}.'
+            )
+        given = self.constraints or ()
+        given = given if isinstance(given, list | tuple) else [given]
+        object.__setattr__(self, "constraints", tuple(map(Constraint.of, given)))
+        for option in _UNUSED[name]:
+            if getattr(self, option) != getattr(Options, option):
+                raise ValueError(
+                    f"{option} has no meaning when the method is {name}. Leave it out."
+                )
+        inputs.require_count(self.pop_size, "pop_size")
+        inputs.require_count(self.max_iter, "max_iter")
+
+    @property
+    def own_local_search(self) -> bool:
+        """Whether our L-BFGS does the local searches, and not SciPy."""
+        return self.local_optimizer in ("L-BFGS-B", "dNewton") and not self.constraints
+
+    def local_search(self) -> Any:
+        if self.own_local_search:
+            return partial(minimize, LBFGS())
+        default = self.local_optimizer in ("L-BFGS-B", "dNewton")
+        return ScipySearch("SLSQP" if default else self.local_optimizer, self.constraints)
+
+    def limits(self, space: Space) -> Limits:
+        if self.method != "local":
+            return Limits.of(space, self.tolerance)
+        steps = self.max_iter * (_EVALUATIONS_PER_ITERATION if self.own_local_search else 1)
+        return Limits.of(space, self.tolerance, steps)
+
+    def key(self) -> Array:
+        return jax.random.key(np.random.default_rng(self.seed).integers(2**31))
+
+    def hgdl(self) -> HGDL:
+        rounds = self.max_iter if self.method == "hgdl" else min(self.max_iter, 3)
+        restarts = self.global_optimizer
+        if callable(restarts):
+            restarts = partial(_restarts_without_noise, restarts)
+        return HGDL(
+            self.pop_size,
+            rounds,
+            restarts,
+            self.deflation_radius,
+            self.local_search(),
+            self.dask_client,
+        )
+
+    def evolution(self) -> Evolution:
+        return Evolution(max(self.pop_size, 4), self.max_iter)
+
+
+def _restarts_without_noise(
+    restarts: Any, optima: Array, losses: Array, box: Array, count: int
+) -> Array:
+    chosen = np.asarray(restarts(optima[:, :-1], losses, box[:-1], count))
+    return np.column_stack([chosen, np.full(len(chosen), optima[0, -1])])
+
+
+class Trainable(State):
+    """Where no variances were given, the built-in methods also learn the one noise level."""
+
+    def _space(self, hyperparameter_bounds: Any, init_hyperparameters: Any) -> Space:
+        box = np.asarray(inputs.as_floats(hyperparameter_bounds, "hyperparameter_bounds"))
+        if box.shape != (len(self._h), 2) or not (box[:, 0] <= box[:, 1]).all():
+            raise ValueError(
+                f"hyperparameter_bounds must hold a pair (low, high) for each of the "
+                f"{len(self._h)} hyperparameters, with low ≤ high. Got {box.tolist()}."
+            )
+        h = self._h.clip(*box.T)
+        if init_hyperparameters is not None:
+            h = self._as_hyperparameters(init_hyperparameters, "init_hyperparameters")
+            for i in np.flatnonzero(h != h.clip(*box.T)):
+                raise ValueError(
+                    f"init_hyperparameters[{i}] is {h[i]}, outside its bounds {box[i].tolist()}. "
+                    "Move the start or widen the bounds."
+                )
+        data, level = self._observed.data, self._observed.noise
+        usual = noise_default(Hints(data.x, data.y, data.valid))
+        noise = Bounds(min(usual.low, level), max(usual.high, level)) if level else Bounds(0.0, 0.0)
+        bounds = on_host({"h": Bounds(*box.T), "noise": noise})
+        return Space.of(overridden(None, self._params(h), bounds, None), np.float64)
+
+    def _search(self, space: Space, options: Options) -> Params:
+        """The best params that a built-in method finds."""
+        limits, origin = options.limits(space), np.zeros(len(space.lower))
+        loss: Loss = self._problem().loss(space, traced=options.method == "mcmc")
+        if options.method == "mcmc":
+            draws = max(options.max_iter, 8)
+            samples = sample_loss(options.key(), loss, False, 2, draws, min(max(draws, 20), 150))
+            return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
+        if options.method == "local":
+            starts = [origin]
+            if self._observed.noise and not self._observed.learned:
+                # From the tiny default level, noisy data is explained as a rough function.
+                starts.append(np.r_[origin[:-1], np.log(1e3)])
+            outcomes = [options.local_search()(loss, limits, start) for start in starts]
+        elif options.method == "global" and options.own_local_search:
+            space.require_bounded('The method "global"')
+            outcomes = [options.evolution()(loss, limits, options.key())]
+        else:
+            *_, optima = options.hgdl().run(options.key(), loss, limits)
+            outcomes = [found.outcome for found in optima]
+        best = min(on_host(outcomes), key=lambda outcome: outcome.loss)
+        if not np.isfinite(best.loss):
+            also = " and meet the constraints" if options.constraints else ""
+            raise ValueError(f"Training found no hyperparameters that have a likelihood{also}.")
+        return space.params(best.point)
+
+    def _take(self, params: Params, *, learned: bool = True) -> np.ndarray:
+        observed = self._observed
+        if observed.noise and params["noise"] and learned:
+            observed = replace(observed, noise=float(params["noise"]), learned=True)
+        self._adopt(observed, self._as_hyperparameters(params["h"], "The trained hyperparameters"))
+        return self._h.copy()
+
+    @scoped
+    def train(
+        self,
+        hyperparameter_bounds: Any,
+        init_hyperparameters: Any = None,
+        method: str | Callable[..., Any] = "global",
+        pop_size: int = 20,
+        tolerance: float = 1e-4,
+        max_iter: int = 120,
+        local_optimizer: Any = "L-BFGS-B",
+        global_optimizer: Any = "genetic",
+        constraints: Any = (),
+        deflation_radius: float | None = None,
+        dask_client: Any = None,
+        *,
+        seed: int | None = 0,
+    ) -> np.ndarray:
+        """Maximise the likelihood, adopt the result and return it, (H,).
+
+        The result is never worse than the start, except that "mcmc" gives the posterior mean. An
+        error or an interrupt leaves the object as it was.
+
+        Args:
+            hyperparameter_bounds: (H, 2). Equal ends freeze an entry.
+            init_hyperparameters: The start, (H,); by default the current ones, within the bounds.
+            method: "global", "local", "hgdl", "mcmc", or a function of the GP that returns (H,).
+            pop_size: The population of "global", or the walkers of "hgdl".
+            tolerance: Local searches stop when no step would gain more log-likelihood than this.
+            max_iter: The most generations, iterations or rounds; for "mcmc", draws per chain.
+            local_optimizer: Any name but the default, or a callable, goes to SciPy's `minimize`.
+            global_optimizer: How "hgdl" restarts: "genetic", "random", or a function.
+            constraints: SciPy constraints on the hyperparameters.
+            deflation_radius: For "hgdl", optima closer than this are one.
+            dask_client: For "hgdl", a client whose workers run the walkers. It is left open.
+            seed: Of the random methods; None for a fresh one.
+        """
+        options = Options(
+            method,
+            pop_size,
+            tolerance,
+            max_iter,
+            local_optimizer,
+            global_optimizer,
+            constraints,
+            deflation_radius,
+            dask_client,
+            seed,
+        )
+        space = self._space(hyperparameter_bounds, init_hyperparameters)
+        if not callable(method):
+            return self._take(self._search(space, options))
+        start, trial = space.params(0 * space.start)["h"], copy.copy(self)
+        trial.hyperparameters = start
+        trial.hyperparameter_bounds = np.column_stack([space.low, space.high])[:-1]  # type: ignore[attr-defined]
+        found = self._as_hyperparameters(method(trial), "What the method returned")
+        return self._take(self._params(max(found, start, key=self.log_likelihood)), learned=False)
+
+    @scoped
+    def train_async(
+        self,
+        hyperparameter_bounds: Any,
+        init_hyperparameters: Any = None,
+        max_iter: int = 10000,
+        local_optimizer: Any = "L-BFGS-B",
+        global_optimizer: Any = "genetic",
+        constraints: Any = (),
+        deflation_radius: float | None = None,
+        dask_client: Any = None,
+        *,
+        seed: int | None = 0,
+    ) -> Training:
+        """Start "hgdl" on the present data in the background; the arguments are those of `train`.
+
+        The object keeps predicting and taking data. Pass the result to `update_hyperparameters`.
+        """
+        options = Options(
+            "hgdl",
+            20,
+            1e-4,
+            max_iter,
+            local_optimizer,
+            global_optimizer,
+            constraints,
+            deflation_radius,
+            dask_client,
+            seed,
+        )
+        space, hgdl = self._space(hyperparameter_bounds, init_hyperparameters), options.hgdl()
+        space.require_bounded("train_async")
+        loss = copy.copy(self)._problem().loss(space)  # callbacks see the data as it is now
+        search = hgdl.run(options.key(), loss, options.limits(space))
+        return Training(search, space, hgdl.stop, dask_client)
+
+    @scoped
+    def update_hyperparameters(self, opt_obj: Training) -> np.ndarray:
+        """Adopt the best so far, unless it is worse on the present data. Returns (H,)."""
+        params, problem = opt_obj.best_params(), self._problem()
+        if params is not None:
+            if not (self._observed.noise and params["noise"]):
+                params["noise"] = self._params()["noise"]
+            if problem.log_likelihood(params) > problem.log_likelihood(self._params()):
+                self._take(params)
+        return self._h.copy()
+
+    def stop_training(self, opt_obj: Training) -> None:
+        """Stop background training. Its Dask client stays open."""
+        opt_obj.cancel_tasks()
+
+    def kill_training(self, opt_obj: Training) -> None:
+        """Stop background training and close its Dask client."""
+        opt_obj.kill_client()

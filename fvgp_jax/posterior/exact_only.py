@@ -1,0 +1,89 @@
+"""What an exact factorisation gives without another: more data, and leave-one-out predictions."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.data import Data, require_single
+from fvgp_jax.model import Model
+from fvgp_jax.padding import capacity, pad_rows
+from fvgp_jax.parameters import Params
+from fvgp_jax.posterior.prediction import Posterior, Prediction
+from fvgp_jax.solvers import dense
+from fvgp_jax.solvers.exact import Conditioned, system
+from fvgp_jax.solvers.likelihood import check_problem, require_factorized
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, placed_like
+
+
+def exact_state(post: Posterior, feature: str) -> Conditioned:
+    """The posterior's factorisation, or a refusal that names the feature."""
+    check_problem(post.model, post.data)
+    if not isinstance(post.state, Conditioned):
+        raise NotImplementedError(f"{feature} needs the exact solver, not {post.model.solver}.")
+    return post.state
+
+
+def append(post: Posterior, more: Data) -> Posterior:
+    """The posterior after M more observations, at the same parameters, in O(N² M)."""
+    state, old = exact_state(post, "append"), post.data
+    if require_single(more).x.shape[1] != old.x.shape[1] or more.x.dtype != old.x.dtype:
+        raise ValueError(
+            f"more has x of {more.x.dtype} {more.x.shape} but the posterior's is "
+            f"{old.x.dtype} {old.x.shape}. Only the number of rows may differ."
+        )
+    more = more.with_column_order(old.columns, "more")
+    data = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *on_host((old, more)))
+    check_problem(post.model, data)
+    traced = is_traced(post, more)
+    state = _enlarged(state, len(data.y) if traced else capacity(len(data.y)))
+    state = _extended(post.model, post.params, state, more.unchecked(columns=None), len(old.y))
+    require_factorized(state.log_likelihood, post.model, post.params, data)
+    return replace(post, data=data, state=state)
+
+
+def _enlarged(state: Conditioned, size: int) -> Conditioned:
+    """The same factorisation with masked rows up to `size`."""
+    if size <= len(state.features):
+        return state
+    features, factor = on_host(state)
+    upper = pad_rows(pad_rows(factor.upper, size).T, size).T
+    vectors = {
+        name: pad_rows(getattr(factor, name), size) for name in ("white", "weights", "valid")
+    }
+    ones = np.diag(np.arange(size) >= len(features))
+    larger = Conditioned(
+        pad_rows(features, size, repeat=True), factor._replace(upper=upper + ones, **vectors)
+    )
+    return larger if is_traced(larger) else placed_like(larger, state)
+
+
+@partial(jax.jit, static_argnames="model")
+def _extended(
+    model: Model, params: Params, state: Conditioned, more: Data, at: Array
+) -> Conditioned:
+    features, added = system(model, params, more, strips=False)
+    factor = dense.extend(
+        state.factor, model.covariance(params, features, state.features), added, at
+    )
+    return Conditioned(jax.lax.dynamic_update_slice_in_dim(state.features, features, at, 0), factor)
+
+
+def leave_one_out(post: Posterior) -> Prediction:
+    """The prediction of each observation from all the others, noise included: (N,) and (N,).
+
+    In closed form, at the posterior's parameters. Masked rows are NaN.
+    """
+    factor, y = exact_state(post, "leave_one_out").factor, on_host(post.data.y)
+    shift, variance = (part[: len(y)] for part in on_host(_left_out(factor)))
+    prediction = Prediction(y - shift, variance)
+    return prediction if is_traced(prediction) else placed_like(prediction, factor)
+
+
+@jax.jit
+def _left_out(factor: dense.Factor) -> tuple[Array, Array]:
+    variance = 1 / jnp.sum(dense.with_inverse(factor).inverse ** 2, axis=1)
+    shift = factor.weights * variance
+    return jnp.where(factor.valid, shift, jnp.nan), jnp.where(factor.valid, variance, jnp.nan)

@@ -1,0 +1,143 @@
+"""`fit_global`: differential evolution over the whole box, polished by L-BFGS."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.data import Data
+from fvgp_jax.inputs import require_count
+from fvgp_jax.model import Model
+from fvgp_jax.parameters import Params
+from fvgp_jax.threads import sharing_cores
+from fvgp_jax.tracing import Array, namespace, on_host, select, while_loop
+from fvgp_jax.training import implicit
+from fvgp_jax.training.lbfgs import LBFGS
+from fvgp_jax.training.local import BestOf
+from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
+from fvgp_jax.training.search import Limits, Loss, Outcome
+from fvgp_jax.training.space import Space
+
+_SCATTERED = 8  # generations of random points, before breeding begins
+_PATIENCE = 30  # generations without progress
+_GAIN = 1.0  # what counts as progress, in nats; the polish does the rest
+
+
+def fit_global(
+    key: Array,
+    model: Model,
+    data: Data,
+    *,
+    params: Params = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    log_prior: LogPrior | None = None,
+    population: int = 20,
+    generations: int = 120,
+    tolerance: float = 1e-5,
+) -> Fit:
+    """Maximise the log marginal likelihood over the whole range of the parameters.
+
+    Never worse than `fit` from the same start. Every parameter needs finite bounds. Works under
+    jit, vmap and grad. The other arguments are those of `fit`.
+
+    Args:
+        key: A JAX random key.
+        population: The number of candidates, at least 4. Memory does not grow with it.
+        generations: The most that are bred. It stops once 30 in a row gain under one nat.
+    """
+    loss = training_loss(model, data, params, bounds, fixed, log_prior)
+    loss.space.require_bounded("fit_global")
+    method = Evolution(population, generations)
+    return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key))
+
+
+class _Population(NamedTuple):
+    points: Array
+    losses: Array
+    generation: Array
+    record: Array  # the lowest loss
+    since: Array  # the generation in which it last fell by `_GAIN`
+
+
+@dataclass(frozen=True)
+class Evolution:
+    """The method of `fit_global`, for any loss."""
+
+    size: int
+    generations: int
+
+    def __post_init__(self) -> None:
+        require_count(self.size, "population", least=4)
+        require_count(self.generations, "generations")
+
+    def __call__(self, loss: Loss, limits: Limits, key: Array) -> Outcome:
+        origin = np.zeros(limits.lower.shape, limits.lower.dtype)
+
+        def running(state: _Population) -> Array:
+            patient = state.generation - state.since < _PATIENCE
+            return patient & (state.generation < self.generations)
+
+        def breed(state: _Population) -> _Population:
+            trials = on_host(_trials(key, state, loss.space))
+            losses = on_host(loss.at(trials))
+            xp, better = namespace(losses), losses <= state.losses
+            losses = xp.where(better, losses, state.losses)
+            now = state.generation + 1
+            news = select(losses.min() < state.record - _GAIN, (losses.min(), now), state[3:])
+            return _Population(xp.where(better[:, None], trials, state.points), losses, now, *news)
+
+        points, zero = np.zeros((self.size, len(origin)), origin.dtype), np.int32(0)
+        losses = np.full(self.size, np.inf, origin.dtype)
+        with sharing_cores():
+            last = while_loop(running, breed, _Population(points, losses, zero, losses[0], zero))
+        starts = namespace(last).concatenate([origin[None], last.points[last.losses.argsort()[:2]]])
+        best = BestOf(LBFGS())(loss, limits, starts)
+        return best._replace(steps=best.steps + last.generation * self.size)
+
+
+def scattered(uniform: Array, limits: Limits) -> Array:
+    """Random points, (S, P), from uniform numbers, (2, S, P).
+
+    Entries come from the whole box or from near the start: in a box that spans many orders of
+    magnitude, nearly every point has some entry that makes it useless.
+    """
+    xp, lower, upper = namespace(uniform, limits), limits.lower[None], limits.upper[None]
+    anywhere = uniform[0] < 0.5
+    low = xp.where(anywhere, lower, xp.maximum(lower, -3))
+    return low + uniform[1] * (xp.where(anywhere, upper, xp.minimum(upper, 3)) - low)
+
+
+@jax.jit
+def _trials(key: Array, state: _Population, space: Space) -> Array:
+    """One challenger for each member, (S, P)."""
+    points, (size, width) = state.points, state.points.shape
+    limits = Limits.of(space)
+    key = jax.random.fold_in(key, state.generation)
+    uniform = jax.random.uniform(key, (4, size, max(width, 6)), points.dtype)
+    dice, uniform = uniform[0], uniform[1:, :, :width]
+    fresh = scattered(uniform[:2], limits)
+
+    # rand/1/bin, with a step and a crossover rate drawn anew for each trial.
+    a, b, c = (points[(dice[:, i] * size).astype(int)] for i in range(3))
+    mutant = a + (0.4 + 0.6 * dice[:, 3:4]) * (b - c)
+    inside = jnp.clip(mutant, limits.lower[None], limits.upper[None])
+    mutant = jnp.where(inside == mutant, mutant, (inside + points) / 2)
+    one = uniform[2] == jnp.where((limits.lower < limits.upper)[None], uniform[2], 2).min(
+        axis=1, keepdims=True
+    )
+    bred = jnp.where(one | (uniform[2] < dice[:, 4:5]), mutant, points)
+
+    # Many trials instead redraw one entry anywhere in its range. Differences between
+    # members would never find a narrow optimum, such as that of a period.
+    redrawn = limits.lower[None] + uniform[1] * (limits.upper - limits.lower)[None]
+    trials = jnp.where(dice[:, 5:6] < 0.4, bred, jnp.where(one, redrawn, points))
+
+    # A period also has optima at its multiples, so some try a fraction or multiple of one entry.
+    parent = jnp.where(dice[:, 1:2] < 0.3, points[state.losses.argmin()][None], points)
+    factors = jnp.array([1 / 2, 1 / 2, 1 / 3, 1 / 5, 2], points.dtype)[(dice[:, 0] * 5).astype(int)]
+    multiples = jax.vmap(lambda f, u: limits.clip(space.point(f * space.flat(u))))(factors, parent)
+    trials = jnp.where(dice[:, 5:6] > 0.8, jnp.where(one, multiples, parent), trials)
+    return jnp.where(state.generation < _SCATTERED, fresh, trials)

@@ -1,0 +1,131 @@
+"""Chains of blackjax's NUTS with window adaptation, for a density that is roughly standard normal.
+
+Warm-up and sampling share one compiled step, and run in short bursts so that Ctrl-C works.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.progress import progress
+from fvgp_jax.threads import sharing_cores
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select, stack_trees
+
+_BURST = 10
+
+
+class _Chain(NamedTuple):
+    state: Any
+    step_size: Any
+    mass: Any
+
+
+class _Stage(NamedTuple):
+    """What one step does besides moving."""
+
+    number: Array
+    warming: Array
+    collecting: Array  # positions count towards the next mass matrix
+    window_ends: Array
+
+
+def _adapters() -> tuple[Any, Any]:
+    from blackjax.adaptation import mass_matrix, step_size
+
+    # Likelihood surfaces bend, which asks for short steps; and a window is too short to replace
+    # the Laplace approximation, so that counts as 30 draws.
+    return step_size.dual_averaging_adaptation(0.9), mass_matrix.mass_matrix_adaptation(False, 30.0)
+
+
+def run(key: Array, density: Any, chains: int, draws: int, warmup: int) -> tuple[Array, Array]:
+    """Positions, (chains, draws, n), and which steps diverged, (chains, draws).
+
+    `density` is a pytree that maps a position, (n,), to its log density; its `centre` is (n,).
+    """
+    stages = _schedule(warmup, -(-(warmup + draws) // _BURST) * _BURST)
+    keys = jax.random.split(key, chains)
+    if is_traced(key, density):
+        history = jax.lax.map(
+            lambda key: _advance(key, density, _start(key, density), stages)[1], keys
+        )
+    else:
+        with sharing_cores(), progress(chains * len(stages.number), "sampling") as bar:
+            history = stack_trees([_run_chain(key, density, stages, bar) for key in keys])
+    return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
+
+
+def _schedule(warmup: int, total: int) -> _Stage:
+    from blackjax.adaptation.staged_adaptation import build_schedule
+
+    # Short buffers: the chains start in the bulk, with a fair mass matrix.
+    with jax.ensure_compile_time_eval():
+        windows = np.asarray(build_schedule(warmup, warmup // 10, warmup // 5, warmup // 5), bool)
+    collecting, window_ends = np.pad(windows, ((0, total - warmup), (0, 0))).T
+    return _Stage(np.arange(total), np.arange(total) < warmup, collecting, window_ends)
+
+
+def _run_chain(key: Array, density: Any, stages: _Stage, bar: Any) -> tuple[Array, Array]:
+    chain, history = _start(key, density), []
+    for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
+        chain, steps = _advance(key, density, chain, _Stage(*burst))
+        history.append(on_host(steps))
+        bar.update(_BURST)
+    return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *history)
+
+
+@jax.jit
+def _start(key: Array, density: Any) -> _Chain:
+    import blackjax
+
+    (start_step_size, _, _), (start_mass, _, _) = _adapters()
+    position = jax.random.normal(key, density.centre.shape, density.centre.dtype)
+
+    def nearer(state: Any) -> Any:  # to the mode, which is known to have a density
+        return blackjax.nuts.init(state.position / 2, density)
+
+    def unusable(state: Any) -> Array:
+        return ~jnp.isfinite(state.logdensity) & (jnp.abs(state.position).max() > 1e-6)
+
+    unseen = blackjax.mcmc.hmc.HMCState(
+        2 * position, -jnp.inf * jnp.ones_like(position[0]), position
+    )
+    state = jax.lax.while_loop(unusable, nearer, unseen)
+    chain = _Chain(state, start_step_size(0.5), start_mass(len(position)))
+    return jax.tree.map(
+        lambda a: jnp.asarray(a, position.dtype if jnp.result_type(a).kind == "f" else np.int32),
+        chain,
+    )
+
+
+@jax.jit
+def _advance(key: Array, density: Any, chain: _Chain, stages: _Stage) -> tuple[_Chain, Any]:
+    import blackjax
+
+    (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters()
+
+    def step(chain: _Chain, stage: _Stage) -> tuple[_Chain, tuple[Array, Array]]:
+        state, tuning, mass = chain
+        step_size = jnp.exp(
+            jnp.where(stage.warming, tuning.log_step_size, tuning.log_step_size_avg)
+        )
+        state, info = blackjax.nuts.build_kernel()(
+            jax.random.fold_in(key, stage.number),
+            state,
+            density,
+            step_size,
+            mass.inverse_mass_matrix,
+            8,
+        )
+        tuning = select(stage.warming, tune_step_size(tuning, info.acceptance_rate), tuning)
+        mass = select(stage.collecting, collect(mass, state.position), mass)
+        restarted = start_step_size(final_step_size(tuning)), new_mass(mass)
+        new = _Chain(state, *select(stage.window_ends, restarted, (tuning, mass)))
+        return jax.tree.map(lambda a, old: a.astype(old.dtype), new, chain), (
+            state.position,
+            info.is_divergent,
+        )
+
+    with jax.numpy_rank_promotion("allow"):
+        return jax.lax.scan(step, chain, stages)
