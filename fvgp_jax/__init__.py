@@ -5,15 +5,21 @@ from fvgp_jax.data import Data, stack
 from fvgp_jax.mixture import (
     Mixture,
     MixtureFit,
+    Scores,
     Stations,
     VectorMixture,
+    cross_validate,
     fit_mixture,
+    histogram_kl,
     predict_mixture,
     sample_mixtures,
+    score_mixture,
+    wasserstein,
 )
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds, Hints, Parameter, with_defaults
 from fvgp_jax.posterior import (
+    FunctionDraw,
     Posterior,
     Prediction,
     append,
@@ -27,8 +33,9 @@ from fvgp_jax.posterior import (
     predict,
     predict_averaged,
     sample,
+    sample_function,
 )
-from fvgp_jax.solvers import Exact, log_likelihood
+from fvgp_jax.solvers import Exact, Vecchia, log_likelihood, prepare
 from fvgp_jax.training import (
     ConvergenceWarning,
     Fit,
@@ -39,6 +46,7 @@ from fvgp_jax.training import (
     find_optima,
     fit,
     fit_global,
+    fit_many,
     init_params,
     sample_params,
 )
@@ -49,6 +57,7 @@ __all__ = [
     "Data",
     "Exact",
     "Fit",
+    "FunctionDraw",
     "Hints",
     "Mixture",
     "MixtureFit",
@@ -58,18 +67,23 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Samples",
+    "Scores",
     "Stations",
     "Status",
+    "Vecchia",
     "VectorMixture",
     "append",
     "condition",
     "covariance",
+    "cross_validate",
     "default_bounds",
     "entropy",
     "find_optima",
     "fit",
     "fit_global",
+    "fit_many",
     "fit_mixture",
+    "histogram_kl",
     "information_gain",
     "init_params",
     "kernels",
@@ -82,9 +96,13 @@ __all__ = [
     "predict",
     "predict_averaged",
     "predict_mixture",
+    "prepare",
     "sample",
+    "sample_function",
     "sample_mixtures",
     "sample_params",
+    "score_mixture",
     "stack",
+    "wasserstein",
     "with_defaults",
 ]

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, placed_like, stack_trees
 
-_LEAVES = ("x", "y", "noise_variance", "valid")
+_LEAVES = ("x", "y", "noise_variance", "valid", "neighbors")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -33,6 +32,7 @@ class Data:
     y: Array
     noise_variance: Array
     valid: Array
+    neighbors: Array  # set by `prepare`; else None
     columns: inputs.Columns
 
     def __init__(
@@ -49,7 +49,9 @@ class Data:
         inputs.require_finite(x, "x", valid, "Remove it, or mark it False in valid=.")
         inputs.require_finite(y, "y", valid)
         inputs.require_non_negative(noise, "noise_variance", valid)
-        vars(self).update(x=x, y=y, noise_variance=noise, valid=valid, columns=columns)
+        vars(self).update(
+            x=x, y=y, noise_variance=noise, valid=valid, neighbors=None, columns=columns
+        )
 
     @staticmethod
     def from_outputs(x: Any, y: Any, *, noise_variance: Any = None, dtype: Any = None) -> "Data":
@@ -104,7 +106,9 @@ class Data:
     def with_column_order(self, columns: inputs.Columns, name: str) -> "Data":
         """The same observations with named columns of x in the given order."""
         order = inputs.column_order(self.columns, columns, name)
-        return self.unchecked(x=self.x[:, order], columns=columns)
+        return self.unchecked(
+            x=self.x if isinstance(order, slice) else self.x[:, order], columns=columns
+        )
 
 
 def require_single(data: Data) -> Data:
@@ -128,21 +132,29 @@ def at_capacity(data: Data, *context: PyTree) -> Data:
     return placed_like(data.padded(capacity(len(data.y))), data)
 
 
-def stack(datasets: Sequence[Data]) -> Data:
-    """One `Data` whose arrays have a leading batch axis, for `jax.vmap`.
-
-    Shorter members are padded with masked rows: x is (B, N, D) for the largest N.
-    """
+def require_alike(datasets: Sequence[Data]) -> list[Data]:
+    """Members of one batch, with their columns in one order."""
     datasets = [require_single(data) for data in datasets]
     if not datasets:
         raise ValueError("datasets is empty. Pass at least one Data.")
-    first, size = datasets[0], max(len(data.y) for data in datasets)
-    members = []
+    first = datasets[0]
     for i, data in enumerate(datasets):
         if data.x.shape[1] != first.x.shape[1] or data.x.dtype != first.x.dtype:
             raise ValueError(
-                f"datasets[{i}] has x of {np.dtype(data.x.dtype)} {data.x.shape} but datasets[0] "
-                f"has {np.dtype(first.x.dtype)} {first.x.shape}. Only N may differ."
+                f"datasets[{i}] has x of {data.x.dtype} {data.x.shape} but datasets[0] has "
+                f"{first.x.dtype} {first.x.shape}. Only N may differ."
             )
-        members.append(data.with_column_order(first.columns, f"datasets[{i}]").padded(size))
-    return stack_trees(members)
+    return [d.with_column_order(first.columns, f"datasets[{i}]") for i, d in enumerate(datasets)]
+
+
+def stack(datasets: Sequence[Any]) -> Any:
+    """One `Data`, or one `Stations`, whose arrays have a leading batch axis, for `jax.vmap`.
+
+    Shorter members are padded with masked rows: x is (B, N, D) for the largest N.
+    """
+    datasets = list(datasets)
+    if datasets and hasattr(datasets[0], "padded_alike"):
+        return stack_trees(datasets[0].padded_alike(datasets))
+    datasets = require_alike(datasets)
+    size = max(len(data.y) for data in datasets)
+    return stack_trees([data.padded(size) for data in datasets])

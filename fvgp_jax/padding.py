@@ -17,5 +17,5 @@ def pad_rows(array: Array, size: int, *, repeat: bool = False) -> Array:
     if len(array) == size:
         return array
     xp = namespace(array)
-    filler = array[-1:] if repeat else xp.zeros_like(array[-1:])
+    filler = array[-1:] if repeat and len(array) else xp.zeros((1, *array.shape[1:]), array.dtype)
     return xp.concatenate([array, xp.repeat(filler, size - len(array), axis=0)])

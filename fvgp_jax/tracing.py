@@ -107,3 +107,21 @@ def hoist(function: Callable[..., T], *args: PyTree) -> tuple[Callable[..., T], 
         return jax.tree.unflatten(structure, leaves)
 
     return closed, list(traced.consts)
+
+
+def call_host(function: Callable[..., Array], result: jax.ShapeDtypeStruct, *args: Array) -> Array:
+    """`jax.pure_callback` on NumPy arrays. Its threads may have x64 off, so doubles go as bits."""
+    doubles = [a.dtype == np.float64 for a in args]
+    as_bits = result.dtype == np.float64
+
+    def callback(*given: Array) -> np.ndarray:
+        arrays = zip(map(np.ascontiguousarray, given), doubles, strict=True)
+        value = function(*(a.view(np.float64)[..., 0] if double else a for a, double in arrays))
+        value = np.ascontiguousarray(value, result.dtype)
+        return value[..., None].view(np.uint32) if as_bits else value
+
+    cast = jax.lax.bitcast_convert_type
+    sent = (cast(a, np.uint32) if double else a for a, double in zip(args, doubles, strict=True))
+    spec = jax.ShapeDtypeStruct((*result.shape, 2), np.uint32) if as_bits else result
+    value = jax.pure_callback(callback, spec, *sent, vmap_method="sequential")
+    return cast(value, np.float64) if as_bits else value

@@ -12,7 +12,7 @@ LAYERS = [
     {"tracing", "threads", "progress"},
     {"padding", "inputs"},
     {"blocks", "parameters"},
-    {"data", "kernels", "means", "noise"},
+    {"devices", "data", "kernels", "means", "noise"},
     {"model"},
     {"solvers"},
     {"posterior"},

@@ -13,8 +13,9 @@ from fvgp_jax.gp.callbacks import takes
 from fvgp_jax.gp.trainer import Options
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import on_host, stack_trees, take
+from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.lbfgs import LBFGS
-from fvgp_jax.training.search import Limits, Loss, Outcome, minimize
+from fvgp_jax.training.search import Limits, Loss, Outcome
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def train_all(
 def _search_all(evolution: Any, losses: Loss, limits: Limits, key: jax.Array) -> Outcome:
     def search(loss: Loss, limits: Limits) -> Outcome:
         if evolution is None:
-            return minimize(LBFGS(), loss, limits, jax.numpy.zeros_like(limits.lower))
+            return minimize_batchable(LBFGS(), loss, limits, jax.numpy.zeros_like(limits.lower))
         return evolution(loss, limits, key)
 
     return jax.vmap(search)(losses, limits)

@@ -121,7 +121,14 @@ class GGMP:
 
         if init_mean is None:
             stations = Stations.from_densities(np.arange(self.len_data), self.y_data)
-            means, variances = (part.T for part in station_mixtures(stations, weights))
+            levels = (np.cumsum(weights) - weights / 2) / weights.sum()
+            quantiles = np.array(
+                [
+                    grid[np.searchsorted(np.cumsum(q), levels).clip(max=len(q) - 1)]
+                    for grid, q in self._masses
+                ]
+            )
+            means, variances = (part.T for part in station_mixtures(stations, weights, quantiles))
         else:
             means, variances = (
                 vectors(init_mean, "init_mean"),

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.padding import pad_rows
-from fvgp_jax.tracing import Array
+from fvgp_jax.tracing import Array, call_host
 
 Inputs = tuple[np.ndarray, ...]
 Shape = tuple[int, ...]
@@ -170,14 +170,15 @@ class OnHost:
         """The result as a function of the hyperparameters that works under jit and grad."""
         if self.differentiable(inputs, example):
             return partial(self._call, inputs)
-        shape = tuple(len(x) for x in inputs)
+        result = jax.ShapeDtypeStruct(tuple(len(x) for x in inputs), np.float64)
 
         @jax.custom_vjp
         def function(h: Array) -> Array:
-            return _call_back(partial(self._call, inputs), shape, h)
+            return call_host(partial(self._call, inputs), result, h)
 
         def backward(h: Array, weights: Array) -> tuple[Array]:
-            return (_call_back(partial(self.pull, inputs, autodiff=False), h.shape, h, weights),)
+            pull = partial(self.pull, inputs, autodiff=False)
+            return (call_host(pull, jax.ShapeDtypeStruct(h.shape, h.dtype), h, weights),)
 
         function.defvjp(lambda h: (function(h), h), backward)
         return function
@@ -205,16 +206,3 @@ def _zero_padded(value: Array, shape: Shape) -> np.ndarray:
     padded = np.zeros(shape)
     padded[tuple(map(slice, value.shape))] = value
     return padded
-
-
-def _call_back(function: Callable[..., Array], shape: Shape, *args: Array) -> Array:
-    """`pure_callback` in float64. It runs in threads where x64 may be off, so bits are passed."""
-
-    def on_host(*bits: Array) -> np.ndarray:
-        result = function(*(np.ascontiguousarray(b).view(np.float64)[..., 0] for b in bits))
-        return np.ascontiguousarray(result, np.float64)[..., None].view(np.uint32)
-
-    bits = (jax.lax.bitcast_convert_type(a, np.uint32) for a in args)
-    spec = jax.ShapeDtypeStruct((*shape, 2), np.uint32)
-    result = jax.pure_callback(on_host, spec, *bits, vmap_method="sequential")
-    return jax.lax.bitcast_convert_type(result, np.float64)

@@ -87,7 +87,8 @@ class OnColumns:
         object.__setattr__(self, "kernel", kernel)
         object.__setattr__(self, "columns", tuple(numbers.tolist()))
 
-    def _chosen(self, x: Array) -> Array:
+    def chosen(self, x: Array) -> Array:
+        """The columns that the kernel sees."""
         if not all(-x.shape[1] <= column < x.shape[1] for column in self.columns):
             raise ValueError(
                 f"columns {list(self.columns)} do not all exist in inputs of shape {x.shape}. "
@@ -96,7 +97,7 @@ class OnColumns:
         return x[:, np.array(self.columns)]
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        return self.kernel(self._chosen(x1), self._chosen(x2), params)
+        return self.kernel(self.chosen(x1), self.chosen(x2), params)
 
     def defaults(self, hints: Hints) -> Defaults:
-        return defaults_of(self.kernel, replace(hints, x=self._chosen(hints.x)))
+        return defaults_of(self.kernel, replace(hints, x=self.chosen(hints.x)))

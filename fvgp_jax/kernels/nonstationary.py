@@ -25,10 +25,14 @@ class Polynomial:
         require_count(self.degree, "degree")
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        centre = per_column(params.get("centre", 0.0), x1, "centre")
-        scale = per_column(params["lengthscale"], x1, "lengthscale")
-        z1, z2 = (x1 - centre) / scale, (x2 - centre) / scale
+        z1, z2 = self.scaled(x1, params), self.scaled(x2, params)
         return params["variance"] * formulas.polynomial(z1.T, z2.T, self.degree)
+
+    @staticmethod
+    def scaled(x: Array, params: Params) -> Array:
+        """z: (N, D) to (N, D)."""
+        centre = per_column(params.get("centre", 0.0), x, "centre")
+        return (x - centre) / per_column(params["lengthscale"], x, "lengthscale")
 
     def defaults(self, hints: Hints) -> Defaults:
         return stationary_defaults(hints) | {"centre": Parameter.frozen(hints.mean(hints.x))}
@@ -53,11 +57,13 @@ class NonStationary:
         require_count(self.bumps, "bumps")
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        g1, g2 = (
-            1 + formulas.bumps(x, params["centres"], params["weights"], params["width"])
-            for x in (x1, x2)
-        )
+        g1, g2 = self.amplitude(x1, params), self.amplitude(x2, params)
         return g1[:, None] * g2[None] * self.kernel(x1, x2, params)
+
+    @staticmethod
+    def amplitude(x: Array, params: Params) -> Array:
+        """g: (N, D) to (N,)."""
+        return 1 + formulas.bumps(x, params["centres"], params["weights"], params["width"])
 
     def defaults(self, hints: Hints) -> Defaults:
         xp, spread = hints.xp, hints.spread(hints.x)

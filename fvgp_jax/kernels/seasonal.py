@@ -47,16 +47,16 @@ def periodic(x1: Array, x2: Array, params: Params) -> Array:
     units: below 1, a cycle has finer structure than a sine. Summing over columns, and not
     taking the sine of the Euclidean distance, makes it a covariance in any dimension.
     """
-    period = per_column(params["period"], x1, "period")
-    lengthscale = per_column(params["lengthscale"], x1, "lengthscale")[0]
     origin = jax.lax.stop_gradient(x2[:1])  # keeps the angles small for inputs with an offset
+    chord = squared_distance(on_circles(x1 - origin, params), on_circles(x2 - origin, params))
+    return params["variance"] * profiles.gaussian(chord)
 
-    def on_circles(x: Array) -> Array:
-        angle = 2 * jnp.pi * (x - origin) / period
-        return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
 
-    squared_chord = squared_distance(on_circles(x1), on_circles(x2), jnp.tile(lengthscale, 2))
-    return params["variance"] * profiles.gaussian(squared_chord)
+def on_circles(x: Array, params: Params) -> Array:
+    """Each column wrapped on a circle of radius 1 / lengthscale: (N, D) to (N, 2 D)."""
+    angle = 2 * jnp.pi * x / per_column(params["period"], x, "period")
+    radius = 1 / per_column(params["lengthscale"], x, "lengthscale")
+    return jnp.hstack([radius * jnp.cos(angle), radius * jnp.sin(angle)])
 
 
 def _quasi_periodic_defaults(hints: Hints) -> Defaults:

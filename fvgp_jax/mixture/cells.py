@@ -32,12 +32,11 @@ class Cells(NamedTuple):
         weights = np.bincount(np.cumsum(new) - 1, weights).astype(values.dtype)
 
         sizes = np.bincount(station)
-        width = _WIDTH if sizes.max(initial=0) > 1 else 1
         place = np.arange(len(station)) - (np.cumsum(sizes) - sizes)[station]
-        starts_row, column = place % width == 0, place % width
+        starts_row, column = place % _WIDTH == 0, place % _WIDTH
         row = np.cumsum(starts_row) - 1
-        packed = np.repeat(values[starts_row][:, :, None], width, axis=2)
-        packed_weights = np.zeros((len(packed), width), weights.dtype)
+        packed = np.repeat(values[starts_row][:, :, None], _WIDTH, axis=2)
+        packed_weights = np.zeros((len(packed), _WIDTH), weights.dtype)
         packed[row, :, column], packed_weights[row, column] = values, weights
         return Cells(station[starts_row].astype(np.int32), packed, packed_weights)
 

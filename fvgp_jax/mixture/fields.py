@@ -6,6 +6,7 @@ standard deviation: means tend to vary more where components are wide. Other fie
 """
 
 from dataclasses import field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,11 @@ import numpy as np
 
 from fvgp_jax.blocks import map_blocks
 from fvgp_jax.data import Data
+from fvgp_jax.devices import Devices, shard_rows
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
-from fvgp_jax.solvers import solver_of
+from fvgp_jax.solvers import Exact, solver_of
 from fvgp_jax.threads import meanwhile
 from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
 from fvgp_jax.training.space import Space
@@ -65,6 +67,7 @@ class Smoother:
     """The GP model that all fields share, the space of its parameters, and the stations' x."""
 
     model: Model = field(metadata=STATIC)
+    devices: Devices = field(metadata=STATIC)
     space: Space
     layout: Data
 
@@ -97,7 +100,8 @@ class Smoother:
         shape = fields[1].values.shape[:2]
         flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
         traced = is_traced(self, fields)
-        done = map_blocks(lambda rows: function(self, *rows, *shared), flat, block, traced=traced)
+        work = partial(_each_of_block, function, self, shared=shared)
+        done = map_blocks(work, flat, block * len(self.devices or [None]), traced=traced)
         return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), done)
 
     def standardise(self, observed: Observed) -> tuple[Array, Array]:
@@ -130,48 +134,53 @@ def log_spread(fields: Array, typical: Array) -> Array:
     return zero._replace(mean=(channels.log_variance - typical[None]) / 2).joined()
 
 
-@jax.jit
+@jax.jit(static_argnums=0)
+def _each_of_block(function: Any, smoother: Smoother, rows: PyTree, shared: PyTree) -> Any:
+    def on_device(rows: PyTree, smoother: Smoother, shared: PyTree) -> Any:
+        return jax.vmap(lambda row: function(smoother, *row, *shared))(rows)
+
+    return shard_rows(on_device, smoother.devices, rows, smoother, shared)
+
+
 def _smooth(
-    smoother: Smoother, learners: Learner, observed: Observed, rate: Array, age: Array
-) -> Any:
+    smoother: Smoother, learner: Learner, observed: Observed, rate: Array, age: Array
+) -> tuple[Learner, Smoothed]:
     import optax
 
-    def one(learner: Learner, observed: Observed) -> tuple[Learner, Smoothed]:
-        model, valid, (values, noise, _) = smoother.model, smoother.layout.valid, observed
-        standard = smoother.standardise(observed)
+    model, valid, (values, noise, _) = smoother.model, smoother.layout.valid, observed
+    standard = smoother.standardise(observed)
 
-        def log_density(point: Array, values: Array, noise: Array) -> Array:
-            seen = observed._replace(values=values, noise=noise)
-            about, data, local = smoother.problem(point, seen, *standard)
-            value = solver_of(model).log_likelihood(model, about.params, data)
-            return (
-                value - jnp.sum(jnp.log(local), where=valid) - _PRIOR_PRECISION * point @ point / 2
-            )
-
-        # The same gradient holds the posterior: its entries are -C⁻¹y and ((C⁻¹y)² - diag C⁻¹) / 2.
-        slope, d_values, d_noise = jax.grad(log_density, (0, 1, 2))(learner.point, values, noise)
-        precision = jnp.maximum(d_values**2 - 2 * d_noise, 1e-30)
-        smoothed = Smoothed(
-            values + noise * d_values,
-            noise * jnp.clip(1 - noise * precision, 0, 1),
-            values + d_values / precision,
-            jnp.clip(1 / precision - noise, 0, 100),
+    def log_density(point: Array, values: Array, noise: Array) -> Array:
+        about, data, local = smoother.problem(
+            point, observed._replace(values=values, noise=noise), *standard
         )
-        adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.size)
-        step, adam = optax.scale_by_adam(b1=0.5, b2=0.8, eps=1e-2).update(slope, adam)
-        own = np.array([[0, -30], [4, 30]], slope.dtype)  # the power and the shift
-        lower, upper = jnp.r_[smoother.space.lower, own[0]], jnp.r_[smoother.space.upper, own[1]]
-        point = jnp.clip(learner.point + (rate * step).astype(step.dtype), lower, upper)
-        return Learner(point, adam.mu, adam.nu), smoothed
+        value = solver_of(model).log_likelihood(model, about.params, data)
+        return value - jnp.sum(jnp.log(local), where=valid) - _PRIOR_PRECISION * point @ point / 2
 
-    return jax.vmap(one)(learners, observed)
+    # The same gradient holds the posterior: its entries are -C⁻¹y and ((C⁻¹y)² - diag C⁻¹) / 2.
+    slope, d_values, d_noise = jax.grad(log_density, (0, 1, 2))(learner.point, values, noise)
+    precision = d_values**2 - 2 * d_noise
+    if not isinstance(solver_of(model), Exact):  # there the second holds only for y at its mean
+        about, data, local = smoother.problem(learner.point, observed, *standard)
+        mean = about.centre + local * model.mean_at(about.params, data.x)
+        precision = -2 * jax.grad(log_density, 2)(learner.point, mean, noise)
+    precision = jnp.maximum(precision, 1e-30)
+    smoothed = Smoothed(
+        values + noise * d_values,
+        noise * jnp.clip(1 - noise * precision, 0, 1),
+        values + d_values / precision,
+        jnp.clip(1 / precision - noise, 0, 100),
+    )
+    adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.size)
+    step, adam = optax.scale_by_adam(b1=0.5, b2=0.8, eps=1e-2).update(slope, adam)
+    own = np.array([[0, -30], [4, 30]], slope.dtype)  # the ranges of the power and the shift
+    lower, upper = jnp.r_[smoother.space.lower, own[0]], jnp.r_[smoother.space.upper, own[1]]
+    point = jnp.clip(learner.point + (rate * step).astype(step.dtype), lower, upper)
+    return Learner(point, adam.mu, adam.nu), smoothed
 
 
-@jax.jit
-def _condition(smoother: Smoother, points: Array, observed: Observed) -> FieldPosterior:
-    def one(point: Array, observed: Observed) -> FieldPosterior:
-        about, data, _ = smoother.problem(point, observed, *smoother.standardise(observed))
-        model = smoother.model
-        return about._replace(state=solver_of(model).condition(model, about.params, data))
-
-    return jax.vmap(one)(points, observed)
+def _condition(smoother: Smoother, point: Array, observed: Observed) -> FieldPosterior:
+    about, data, _ = smoother.problem(point, observed, *smoother.standardise(observed))
+    return about._replace(
+        state=solver_of(smoother.model).condition(smoother.model, about.params, data)
+    )

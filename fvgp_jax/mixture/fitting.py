@@ -1,5 +1,6 @@
 """`fit_mixture`: from stations to a trained mixture of GPs."""
 
+from collections.abc import Sequence
 from dataclasses import field, replace
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
+from fvgp_jax.devices import Devices, as_devices
 from fvgp_jax.mixture.fields import FieldPosterior, Smoother
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import best_blend, best_start
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Hints, Params
+from fvgp_jax.parameters import Hints, Params, starts_of
+from fvgp_jax.solvers import prepare
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
@@ -70,6 +73,7 @@ def fit_mixture(
     bounds: Any = None,
     fixed: Any = None,
     rounds: int = 40,
+    devices: Sequence[Any] | None = None,
 ) -> MixtureFit:
     """Fit a Gaussian mixture whose weights, means and variances are each a GP over x.
 
@@ -81,6 +85,7 @@ def fit_mixture(
         params, bounds, fixed: As for `fit`. Entries in the units of x, such as length scales
             and periods, are as usual; variances and means refer to a standardised field.
         rounds: Steps of EM, each of which also moves every GP's parameters once.
+        devices: JAX devices to shard the components' GPs over.
     """
     if not isinstance(stations, Stations) or stations.x.ndim != 2:
         raise TypeError("stations must be one Stations, as from Stations.from_samples(x, values).")
@@ -92,9 +97,11 @@ def fit_mixture(
     model = Model() if model is None else model
     stations = stations if traced else stations.at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, columns=None))
-    smoother = _smoother(model, stations, moments, len(source.x), params, bounds, fixed)
+    smoother = _smoother(
+        model, stations, moments, len(source.x), as_devices(devices), params, bounds, fixed
+    )
     if not traced:
-        stations, smoother = placed_like((stations, smoother), source)
+        stations, smoother = placed_like((stations, smoother), None if devices else source)
         smoother.compile_meanwhile()
     em = JointEM(stations, moments, smoother, rounds)
     with sharing_cores():
@@ -105,7 +112,7 @@ def fit_mixture(
             members, shares = [best_start(em, size)], np.ones(1)
         whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
         gps = smoother.condition(whole.learners, whole.observed)
-    if not is_traced(gps) and not np.isfinite(gps.state.log_likelihood).all():
+    if not is_traced(gps) and not np.all(gps.state.usable):
         raise np.linalg.LinAlgError(
             "A field's covariance matrix is not positive definite. Test the model's kernel with "
             "kernels.check_kernel, and check params and bounds."
@@ -130,12 +137,14 @@ def fit_mixture(
 
 
 def _smoother(
-    model: Model, stations: Stations, moments: Moments, size: int, *overrides: Any
+    model: Model, stations: Stations, moments: Moments, size: int, devices: Devices, *overrides: Any
 ) -> Smoother:
     """The fields' GPs start from the defaults for the standardised means of the stations."""
     x, valid, y = stations.x, stations.valid, moments.mean[:, 0]
     hints = Hints(x, y, valid)
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
-    layout = Data.tree_unflatten(None, (x, y, 0 * y, valid))
+    layout = Data.tree_unflatten(None, (x, y, 0 * y, valid, None))
     real = jax.tree.map(lambda a: a[:size], layout)
-    return Smoother(model, Space.of(resolve(model, real, *overrides), x.dtype), layout)
+    parameters = resolve(model, real, *overrides)
+    layout = prepare(model, starts_of(parameters), real).padded(len(x)).unchecked(x=x)
+    return Smoother(model, devices, Space.of(parameters, x.dtype), layout)

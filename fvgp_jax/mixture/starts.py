@@ -49,24 +49,13 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
 
 
 def starting_fields(
-    stations: Stations,
-    moments: Moments,
-    components: int,
-    start: Start,
-    steps: int = 20,
-    log_weights: Array = None,
+    stations: Stations, moments: Moments, components: int, start: Start
 ) -> tuple[Array, Array]:
-    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture.
-
-    `log_weights`, (K,), fixes the weights.
-    """
+    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture."""
     base, unit = _spread_out(moments, components, start)
     xp, valid = namespace(base, start), on_host(stations.valid)
     is_weight = np.arange(base.shape[-1]) == 0
     freedom = xp.where(is_weight, start.weight_freedom, start.shape_freedom).astype(base.dtype)
-
-    def weighted(fields: Array) -> Array:
-        return fields if log_weights is None else xp.where(is_weight, log_weights[:, None], fields)
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         values, noise, _ = on_host(em_step(stations, *state))
@@ -75,9 +64,9 @@ def starting_fields(
         precision = valid[:, None, None] / (noise + freedom[None, None])
         common = (precision * values).sum(0, keepdims=True) / precision.sum(0, keepdims=True)
         own = freedom[None, None] * precision
-        return weighted(base + unit * (common + own * (values - common))), unit**2 * own * noise
+        return base + unit * (common + own * (values - common)), unit**2 * own * noise
 
-    return repeat(range(steps), step, (weighted(base), 0 * base), traced=is_traced(base))
+    return repeat(range(20), step, (base, 0 * base), traced=is_traced(base))
 
 
 def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array, Array]:
@@ -99,18 +88,22 @@ def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array,
     return fields.joined(), Channels(ones[..., :1], std, ones, ratio).joined()
 
 
-def station_mixtures(stations: Stations, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def station_mixtures(
+    stations: Stations, weights: np.ndarray, means: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """A mixture of its own at each station, with fixed weights, (K,): means and variances, (N, K).
 
-    With equal weights the components are interchangeable, and come in the order of their means.
+    It starts from `means`. With equal weights, the components come in the order of their means.
     """
     size = len(stations.x)
     stations, moments, centre, scale = standardised(stations.at_capacity())
-    free = MOVING._replace(shape_freedom=1e6)
-    log_weights = np.log(np.maximum(weights, 1e-12))
-    fields, _ = starting_fields(
-        jax.device_put(stations), moments, len(weights), free, 40, log_weights
-    )
+    fields, _ = _spread_out(moments, len(weights), MOVING)
+    fields[..., 0], fields[:size, :, 1] = np.log(weights + 1e-12), (means - centre) / scale
+    stations = jax.device_put(stations)
+    for _ in range(60):
+        fields[:size, :, 1:] = on_host(em_step(stations, fields.copy(), 0 * fields)[0])[
+            :size, :, 1:
+        ]
     means, variances = centre + scale * fields[:size, :, 1], scale**2 * np.exp(fields[:size, :, 2])
     if np.ptp(weights) > 0:
         return means, variances

@@ -169,6 +169,22 @@ class Stations:
         rows = (len(cells.station) for cells in (self.points, self.bins))
         return self.padded(capacity(len(self.x)), *(n and capacity(n) for n in rows))
 
+    @staticmethod
+    def padded_alike(members: Sequence["Stations"]) -> list["Stations"]:
+        """Several sets of stations in arrays of the same shapes, for `stack`."""
+        lengths = [(len(m.x), len(m.points.station), len(m.bins.station)) for m in members]
+        first, padded = members[0], []
+        for i, member in enumerate(members):
+            if (member.x.shape[1], member.coordinates) != (first.x.shape[1], first.coordinates):
+                raise ValueError(
+                    f"datasets[{i}] has other columns of x or of the values than datasets[0]."
+                )
+            x = member.x[:, inputs.column_order(member.columns, first.columns, f"datasets[{i}]")]
+            padded.append(
+                replace(member, x=x, columns=first.columns).padded(*np.max(lengths, axis=0))
+            )
+        return padded
+
     def padded(self, stations: int, point_rows: int, bin_rows: int) -> "Stations":
         """The same observations in arrays of the given lengths."""
         return replace(

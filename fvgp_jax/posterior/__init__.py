@@ -2,10 +2,12 @@
 
 from fvgp_jax.posterior.draws import predict_averaged, sample
 from fvgp_jax.posterior.exact_only import append, leave_one_out
+from fvgp_jax.posterior.functions import FunctionDraw, sample_function
 from fvgp_jax.posterior.information import entropy, information_gain, kl_divergence, overlap
 from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, covariance, predict
 
 __all__ = [
+    "FunctionDraw",
     "Posterior",
     "Prediction",
     "append",
@@ -19,4 +21,5 @@ __all__ = [
     "predict",
     "predict_averaged",
     "sample",
+    "sample_function",
 ]

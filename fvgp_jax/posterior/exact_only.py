@@ -34,13 +34,14 @@ def append(post: Posterior, more: Data) -> Posterior:
             f"more has x of {more.x.dtype} {more.x.shape} but the posterior's is "
             f"{old.x.dtype} {old.x.shape}. Only the number of rows may differ."
         )
+    old, more = old.unchecked(neighbors=None), more.unchecked(neighbors=None)
     more = more.with_column_order(old.columns, "more")
     data = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *on_host((old, more)))
     check_problem(post.model, data)
     traced = is_traced(post, more)
     state = _enlarged(state, len(data.y) if traced else capacity(len(data.y)))
     state = _extended(post.model, post.params, state, more.unchecked(columns=None), len(old.y))
-    require_factorized(state.log_likelihood, post.model, post.params, data)
+    require_factorized(state.usable, post.model, post.params, data)
     return replace(post, data=data, state=state)
 
 

@@ -12,7 +12,7 @@ from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params, as_params
-from fvgp_jax.solvers.likelihood import check_problem, require_factorized, solver_of
+from fvgp_jax.solvers.likelihood import check_problem, log_likelihood, require_factorized, solver_of
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
 
 
@@ -33,12 +33,14 @@ class Posterior:
     @property
     def log_likelihood(self) -> Array:
         """The log marginal likelihood; -inf if the factorisation failed under a transform."""
-        return self.state.log_likelihood
+        if hasattr(self.state, "log_likelihood"):
+            return self.state.log_likelihood
+        return log_likelihood(self.model, self.params, self.data)
 
     @property
     def jitter(self) -> Array:
         """The most variance that was added to a point's noise to keep the matrix factorisable."""
-        return self.state.factor.jitter
+        return self.state.jitter
 
     def new_inputs(self, x_new: Any) -> Array:
         """Prediction points as (M, D), checked against the data."""
@@ -63,7 +65,7 @@ def condition(model: Model, params: Params, data: Data) -> Posterior:
     check_problem(model, data)
     params = as_params(params, data.x.dtype)
     state = _condition(model, params, at_capacity(data, params))
-    require_factorized(state.log_likelihood, model, params, data)
+    require_factorized(state.usable, model, params, data)
     return Posterior(model, params if is_traced(params) else placed_like(params, data), data, state)
 
 
@@ -90,7 +92,9 @@ def predict(
             "measurements' own with noise_variance=."
         )
     block = partial(_predict, post.model, post.params, post.state, with_noise=bool(with_noise))
-    prediction = map_points(block, x, len(post.data.y), (post.params, post.state))
+    prediction = map_points(
+        block, x, solver_of(post.model).width(len(post.data.y)), (post.params, post.state)
+    )
     if noise_variance is None:
         return prediction
     known = inputs.as_per_point(noise_variance, "noise_variance", x, x.dtype, scalar=True)

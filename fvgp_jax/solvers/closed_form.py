@@ -12,24 +12,25 @@ from fvgp_jax.solvers import dense
 from fvgp_jax.tracing import Array, hoist
 
 
-def log_density(build: Callable[[], dense.System]) -> Array:
+def log_density(build: Callable[[], dense.System], algebra: Any = dense) -> Array:
     """The log density of the system that `build()` returns, differentiable in all it closes over.
 
     Any derivative costs one gradient, and reverse mode keeps that gradient but no matrix. Where
-    the factorisation fails, the value is -inf and the gradient 0.
+    the factorisation fails, the value is -inf and the gradient 0. `algebra` is `dense`, or a module
+    with its `log_density` and `log_density_and_gradient`.
     """
     closed, values = hoist(build)
-    return _log_density(closed, values)
+    return _log_density(algebra, closed, values)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _log_density(build: Callable[..., dense.System], values: list[Array]) -> Array:
-    return dense.log_density(build(values))
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _log_density(algebra: Any, build: Callable[..., dense.System], values: list[Array]) -> Array:
+    return algebra.log_density(build(values))
 
 
 @partial(_log_density.defjvp, symbolic_zeros=True)
 def _tangent(
-    build: Callable[..., dense.System], primals: Any, tangents: Any
+    algebra: Any, build: Callable[..., dense.System], primals: Any, tangents: Any
 ) -> tuple[Array, Array]:
     (values,), (tangents,) = primals, tangents
     moving = {i: values[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
@@ -39,7 +40,7 @@ def _tangent(
         return (system.strips, system.noise, system.residual), system.valid
 
     parts, pull_back, valid = jax.vjp(rebuild, moving, has_aux=True)
-    value, d_parts = dense.log_density_and_gradient(dense.System._make((*parts, valid)))
+    value, d_parts = algebra.log_density_and_gradient(dense.System._make((*parts, valid)))
     (gradient,) = pull_back(d_parts)
     tangent = jnp.zeros_like(value)
     for i, slope in gradient.items():

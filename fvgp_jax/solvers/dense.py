@@ -82,7 +82,7 @@ def cholesky(matrix: Array) -> Array:
     return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
 
 
-class _Panel(NamedTuple):
+class Panel(NamedTuple):
     """Columns s:t of the Cholesky factor L, and the same rows of L⁻¹ residual."""
 
     upper: Array  # L[s:t, s:t]ᵀ
@@ -90,50 +90,54 @@ class _Panel(NamedTuple):
     white: Array
 
 
-def _eliminate(system: System) -> tuple[list[_Panel], Array]:
+def eliminate(system: System) -> tuple[list[Panel], Array]:
     """The panels of the factor, and the log density."""
     valid = system.valid
     diagonal = jnp.where(valid, floored_noise(_prior_variance(system), system.noise), 1)
     residual = jnp.where(valid, system.residual, 0)
-    panels: list[_Panel] = []
+    panels: list[Panel] = []
     for strip in system.strips:
         height, width = strip.shape
         rows = valid[-height:]
         strip = jnp.where(rows[:, None] & rows[None, :width], strip, 0)
         for below in (panel.below[-height:] for panel in panels):
             strip -= below @ below[:width].T
-        upper = cholesky(strip[:width] + _diagonal_matrix(diagonal[-height:][:width]))
+        upper = cholesky(strip[:width] + diagonal_matrix(diagonal[-height:][:width]))
         below = whiten(upper, strip[width:]) if height > width else strip[width:]
-        panels.append(_Panel(upper, below, whiten(upper, residual[:width])))
+        panels.append(Panel(upper, below, whiten(upper, residual[:width])))
         residual = residual[width:] - below @ panels[-1].white
     pivots = jnp.concatenate([jnp.diagonal(panel.upper) for panel in panels])
-    return panels, _log_density(jnp.concatenate([panel.white for panel in panels]), pivots, valid)
+    return panels, white_log_density(
+        jnp.concatenate([panel.white for panel in panels]), pivots, valid
+    )
 
 
-def _log_density(white: Array, pivots: Array, valid: Array) -> Array:
+def white_log_density(white: Array, pivots: Array, valid: Array) -> Array:
+    """From the whitened residual and the diagonal of the Cholesky factor, all (N,)."""
     value = -jnp.sum(white**2 / 2 + jnp.log(pivots) + math.log(2 * math.pi) / 2, where=valid)
     return jnp.where(jnp.isfinite(value), value, -jnp.inf)
 
 
-def _diagonal_matrix(values: Array) -> Array:
+def diagonal_matrix(values: Array) -> Array:
+    """`jnp.diag`, in a form that XLA fuses with its neighbours."""
     return jnp.where(jnp.eye(len(values), dtype=bool), values[None], 0)
 
 
 def log_density(system: System) -> Array:
     """The log density; -inf if the matrix is not positive definite."""
-    return _eliminate(system)[1]
+    return eliminate(system)[1]
 
 
 def factorize(system: System) -> Factor:
     """The factor of a system that is one strip."""
-    (panel,), value = _eliminate(system)
+    (panel,), value = eliminate(system)
     added = floored_noise(_prior_variance(system), system.noise) - system.noise
     jitter = jnp.max(added, where=system.valid, initial=0)
     weights = unwhiten(panel.upper, panel.white)
     return Factor(panel.upper, panel.white, weights, system.valid, jitter, value)
 
 
-def _invert(panels: list[_Panel]) -> tuple[list[Array], Array]:
+def _invert(panels: list[Panel]) -> tuple[list[Array], Array]:
     """The strips of C⁻¹, from the last one back by Takahashi's recursion, and C⁻¹ residual."""
     strips: list[Array] = []
     trailing, weights = None, panels[0].white[:0]  # C⁻¹[t:, t:] and the weights from t on
@@ -159,7 +163,7 @@ def log_density_and_gradient(
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.
     """
-    panels, value = _eliminate(system)
+    panels, value = eliminate(system)
     inverse, weights = _invert(panels)
     precision = jnp.concatenate([jnp.diagonal(strip) for strip in inverse])
     d_diagonal = jnp.where(system.valid, weights**2 - precision, 0) / 2
@@ -204,7 +208,7 @@ def extend(factor: Factor, cross: Array, more: System, at: Array) -> Factor:
     (prior,) = more.strips
     # The floor follows the prior variance, as in a whole factorisation, and not what is left of it.
     noise = floored_noise(jnp.diagonal(prior), more.noise)
-    left = prior - white @ white.T + _diagonal_matrix(noise)
+    left = prior - white @ white.T + diagonal_matrix(noise)
     upper = cholesky(
         jnp.where(
             more.valid[:, None] & more.valid[None], left, jnp.eye(len(left), dtype=left.dtype)
@@ -218,7 +222,7 @@ def extend(factor: Factor, cross: Array, more: System, at: Array) -> Factor:
     whole, whitened = put(factor.upper, put(white.T, upper), axis=1), put(factor.white, own)
     valid = put(factor.valid, more.valid)
     jitter = jnp.max(noise - more.noise, where=more.valid, initial=factor.jitter)
-    value = _log_density(whitened, jnp.diagonal(whole), valid)
+    value = white_log_density(whitened, jnp.diagonal(whole), valid)
     return Factor(whole, whitened, unwhiten(whole, whitened), valid, jitter, value)
 
 

@@ -1,5 +1,6 @@
 """Exact inference by one Cholesky factorisation: N³ time, N² memory."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import Params
 from fvgp_jax.solvers import closed_form, dense
-from fvgp_jax.tracing import Array
+from fvgp_jax.tracing import Array, on_host
 
 
 class Conditioned(NamedTuple):
@@ -21,6 +22,14 @@ class Conditioned(NamedTuple):
     @property
     def log_likelihood(self) -> Array:
         return self.factor.log_likelihood
+
+    @property
+    def jitter(self) -> Array:
+        return self.factor.jitter
+
+    @property
+    def usable(self) -> Array:
+        return on_host(self.log_likelihood) > -math.inf
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,16 @@ class Exact:
         if size > self.max_points:
             raise ValueError(
                 f"data has {size:,} points, and the exact solver stops at {self.max_points:,}: it "
-                f"would need {40e-9 * capacity(size) ** 2:,.1f} GB. If you have the memory, use "
+                f"would need {40e-9 * capacity(size) ** 2:,.1f} GB. Use "
+                "Model(solver=Vecchia(neighbors=20)), or if you have the memory, "
                 f"Model(solver=Exact(max_points={size}))."
             )
+
+    def prepare(self, model: Model, params: Params, data: Data) -> Data:
+        return data
+
+    def width(self, size: int) -> int:
+        return size
 
     def log_likelihood(self, model: Model, params: Params, data: Data) -> Array:
         return closed_form.log_density(lambda: system(model, params, data)[1])

@@ -14,16 +14,22 @@ from fvgp_jax.tracing import Array, is_traced, on_host
 
 
 class Solver(Protocol):
-    """A frozen dataclass with these methods. All but `check` are traced."""
+    """A frozen dataclass with these methods. Those from `log_likelihood` on are traced."""
 
     def check(self, data: Data) -> None:
         """Refuse data that this solver cannot take."""
+
+    def prepare(self, model: Model, params: Params, data: Data) -> Data:
+        """The data with whatever the likelihood needs from the host."""
+
+    def width(self, size: int) -> int:
+        """How many numbers `moments` holds per new point, for data of this size."""
 
     def log_likelihood(self, model: Model, params: Params, data: Data) -> Array:
         """A scalar: -inf, with a zero gradient, on failure."""
 
     def condition(self, model: Model, params: Params, data: Data) -> Any:
-        """A pytree with a `log_likelihood`, and whatever `moments` needs."""
+        """A pytree with the scalars `usable` and `jitter`, and whatever `moments` needs."""
 
     def moments(self, model: Model, params: Params, state: Any, x: Array) -> tuple[Array, Array]:
         """The latent mean and variance at a block of points x: (M, D) to (M,) and (M,)."""
@@ -44,6 +50,24 @@ def check_problem(model: Model, data: Data) -> None:
     solver_of(model).check(require_single(data))
 
 
+def prepare(model: Model, params: Params, data: Data) -> Data:
+    """The data with the solver's host step done: for `Vecchia`, the search for neighbours.
+
+    Eager calls do this themselves. Call it before passing the data into jit, vmap or grad.
+    `params` sets the metric of the search. Prepared data keeps its neighbours in every call.
+    """
+    data = data.unchecked(neighbors=None) if isinstance(data, Data) else data
+    return prepared(model, params, data)
+
+
+def prepared(model: Model, params: Params, data: Data) -> Data:
+    """`prepare`, unless that has been done."""
+    check_problem(model, data)
+    if data.neighbors is not None:
+        return data
+    return solver_of(model).prepare(model, as_params(params, data.x.dtype), data)
+
+
 def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     """log p(y | x, params), a scalar.
 
@@ -51,10 +75,10 @@ def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     the model's functions close over. If the covariance matrix cannot be factorised, the result
     is -inf with a zero gradient under a transform, and an exception outside one.
     """
-    check_problem(model, data)
+    data = prepared(model, params, data)
     params = as_params(params, data.x.dtype)
     value = compiled_log_likelihood(model, params, at_capacity(data, params))
-    require_factorized(value, model, params, data)
+    require_factorized(on_host(value) > -np.inf, model, params, data)
     return value
 
 
@@ -65,9 +89,9 @@ def compiled_log_likelihood(model: Model, params: Params, data: Data) -> Array:
 
 
 @np.errstate(all="ignore")
-def require_factorized(value: Array, model: Model, params: Params, data: Data) -> None:
-    """If a concrete log-likelihood is -inf, find the cause and raise it."""
-    if is_traced(value) or float(value) > -np.inf:
+def require_factorized(usable: Array, model: Model, params: Params, data: Data) -> None:
+    """If a factorisation is known to have failed, find the cause and raise it."""
+    if is_traced(usable) or usable:
         return
     require_finite_params(params)
     data = data.filled()
@@ -77,7 +101,7 @@ def require_factorized(value: Array, model: Model, params: Params, data: Data) -
         "mean": model.mean_at(params, data.x),
         "noise": model.noise_at(params, data.x),
         "kernel's variance": model.variance(params, features),
-        "kernel": model.covariance(params, features[:256], features),
+        "kernel": model.covariance(params, features[:64], features),
     }
     for role, values in on_host(parts).items():
         if not np.isfinite(values).all():

@@ -4,6 +4,7 @@ from fvgp_jax.training.defaults import default_bounds, init_params
 from fvgp_jax.training.evolution import fit_global
 from fvgp_jax.training.hgdl import Optimum, find_optima
 from fvgp_jax.training.local import fit
+from fvgp_jax.training.many import fit_many
 from fvgp_jax.training.mcmc import Samples, sample_params
 from fvgp_jax.training.objective import ConvergenceWarning, Fit
 from fvgp_jax.training.search import Status
@@ -18,6 +19,7 @@ __all__ = [
     "find_optima",
     "fit",
     "fit_global",
+    "fit_many",
     "init_params",
     "sample_params",
 ]

@@ -11,14 +11,16 @@ from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
+from fvgp_jax.progress import progress
 from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import Array, namespace, on_host, select, while_loop
+from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select, while_loop
 from fvgp_jax.training import implicit
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.local import BestOf
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
 from fvgp_jax.training.search import Limits, Loss, Outcome
 from fvgp_jax.training.space import Space
+from fvgp_jax.training.subsets import settled
 
 _SCATTERED = 8  # generations of random points, before breeding begins
 _PATIENCE = 30  # generations without progress
@@ -48,7 +50,7 @@ def fit_global(
         population: The number of candidates, at least 4. Memory does not grow with it.
         generations: The most that are bred. It stops once 30 in a row gain under one nat.
     """
-    loss = training_loss(model, data, params, bounds, fixed, log_prior)
+    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
     loss.space.require_bounded("fit_global")
     method = Evolution(population, generations)
     return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key))
@@ -81,6 +83,7 @@ class Evolution:
             return patient & (state.generation < self.generations)
 
         def breed(state: _Population) -> _Population:
+            bar.update()
             trials = on_host(_trials(key, state, loss.space))
             losses = on_host(loss.at(trials))
             xp, better = namespace(losses), losses <= state.losses
@@ -91,7 +94,7 @@ class Evolution:
 
         points, zero = np.zeros((self.size, len(origin)), origin.dtype), np.int32(0)
         losses = np.full(self.size, np.inf, origin.dtype)
-        with sharing_cores():
+        with sharing_cores(), progress(None, "evolving", shown=not is_traced(loss)) as bar:
             last = while_loop(running, breed, _Population(points, losses, zero, losses[0], zero))
         starts = namespace(last).concatenate([origin[None], last.points[last.losses.argsort()[:2]]])
         best = BestOf(LBFGS())(loss, limits, starts)

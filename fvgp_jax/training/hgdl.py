@@ -24,6 +24,7 @@ from fvgp_jax.training.evolution import scattered
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import LogPrior, result, training_loss
 from fvgp_jax.training.search import Limits, Loss, minimize
+from fvgp_jax.training.subsets import settled
 from fvgp_jax.training.workers import map_unordered
 
 Restarts: TypeAlias = str | Callable[[np.ndarray, np.ndarray, np.ndarray, int], np.ndarray]
@@ -78,7 +79,7 @@ def find_optima(
             the region in which the likelihood is within about half a nat of it.
         client: A Dask client whose workers run the walkers.
     """
-    loss = training_loss(model, data, params, bounds, fixed, log_prior)
+    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
     if loss.is_traced():
         raise TypeError("find_optima cannot run under a transform. Use fit_global there.")
     search = HGDL(walkers, rounds, restarts, deflation_radius, client=client)

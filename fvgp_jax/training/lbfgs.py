@@ -43,13 +43,23 @@ class _Line(NamedTuple):
 
 @dataclass(frozen=True)
 class LBFGS:
-    """The default optimiser."""
+    """The default optimiser, which may know the curvature from an earlier search."""
+
+    known: _Curvature | None = None
+
+    @staticmethod
+    def continuing(search: Search, factor: float) -> "LBFGS":
+        """For a loss that is about `factor` times the one searched before."""
+        count, moves, turns, weights = on_host(search.memory[0].curvature)
+        return LBFGS(_Curvature(count, moves, turns * factor, weights / factor))
 
     def start(self, point: Array) -> Search:
         if not is_traced(point):
             _compile_meanwhile(len(point), point.dtype)
         zeros, one = np.zeros(point.shape, point.dtype), np.ones((), point.dtype)
-        return Search.at(point, (_Line(_Curvature.unknown(zeros), zeros, one, one), 0 * one))
+        return Search.at(
+            point, (_Line(self.known or _Curvature.unknown(zeros), zeros, one, one), 0 * one)
+        )
 
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
         with np.errstate(all="ignore"):  # failed trials are infinite, and are never selected
@@ -96,7 +106,7 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
     seen, modelled = move @ turn, move @ expected
     share = xp.where(seen < 0.2 * modelled, 0.8 * modelled / (modelled - seen), 1)
     turn = share * turn + (1 - share) * expected
-    scaled, curvature = _precondition(last.curvature, move, turn, free * gradient)
+    scaled, curvature = _precondition(last.curvature, move, turn, free * gradient, old.steps == 0)
 
     direction = xp.where(free, -on_host(scaled), xp.where(gradient == 0, 0, wall - point))
     direction = xp.where(limits.clip(point + direction) == point, 0, direction)
@@ -107,11 +117,15 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
 
 @jax.jit
 def _precondition(
-    curvature: _Curvature, move: Array, turn: Array, gradient: Array
+    curvature: _Curvature, move: Array, turn: Array, gradient: Array, first: Array
 ) -> tuple[Array, _Curvature]:
     """Learn a pair, or forget all if it is unusable; then apply the inverse Hessian's model."""
     import optax  # a quarter of a second, so only once it is needed
 
+    # The first point has no pair of its own. It learns the last known one again, if there is one.
+    last = jax.tree.map(lambda a: a[(curvature.count - 2) % _MEMORY], curvature[1:3])
+    move, turn = select(first, last, (move, turn))
+    curvature = curvature._replace(count=curvature.count - first)
     count, *pairs = (jnp.where(move @ turn > 0, part, 0) for part in curvature)
     # optax forms the pair from the differences to its stored point and gradient.
     state: Any = optax.ScaleByLBFGSState(count, -move, gradient - turn, *pairs)
@@ -123,4 +137,4 @@ def _precondition(
 def _compile_meanwhile(size: int, dtype: np.dtype) -> None:
     """Import optax and compile its part on another core, while the likelihood is compiled."""
     zeros = np.zeros(size, dtype)
-    meanwhile(_precondition, _Curvature.unknown(zeros), zeros, zeros, zeros)
+    meanwhile(_precondition, _Curvature.unknown(zeros), zeros, zeros, zeros, np.True_)

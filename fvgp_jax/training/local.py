@@ -12,13 +12,14 @@ from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params, starts_of
 from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
 from fvgp_jax.training import implicit
+from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.first_order import Optax
-from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
 from fvgp_jax.training.overrides import merged
 from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Status, minimize
 from fvgp_jax.training.space import Space
+from fvgp_jax.training.subsets import settled
 
 
 def fit(
@@ -60,7 +61,10 @@ def fit(
         points = stack_trees([space.point(starts_of(parameters)) for parameters in own])
     else:
         points = spread_starts(space, require_count(starts, "starts"))
-    rule = LBFGS() if optimizer is None else Optax(optimizer)
+    loss, lbfgs, nearer = settled(loss, data)
+    if len(points) == 1 and not isinstance(starts, list | tuple):
+        points = nearer[None]
+    rule = lbfgs if optimizer is None else Optax(optimizer)
     limits = Limits.of(space, tolerance, max_steps)
     return result(loss, implicit.solve(BestOf(rule), loss, limits, points))
 
@@ -82,8 +86,9 @@ class BestOf:
     optimizer: Optimizer
 
     def __call__(self, loss: Loss, limits: Limits, starts: Array) -> Outcome:
-        search = partial(minimize, self.optimizer, loss, limits)
-        outcomes = map_rows(search, starts, traced=is_traced(loss))
+        traced = is_traced(loss)
+        search = partial(minimize_batchable if traced else minimize, self.optimizer, loss, limits)
+        outcomes = map_rows(search, starts, traced=traced)
         # Of searches that end at the same optimum, prefer one that knows it.
         unsure = limits.tolerance * (outcomes.status != Status.CONVERGED)
         best = take(outcomes, (outcomes.loss + 100 * unsure).argmin())

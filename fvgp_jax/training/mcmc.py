@@ -1,6 +1,7 @@
 """`sample_params`: the posterior of the parameters, by the No-U-Turn sampler."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.data import Data
+from fvgp_jax.devices import Devices, as_devices
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
@@ -18,6 +20,7 @@ from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, require_start, training_loss
 from fvgp_jax.training.search import Limits, Loss, minimize
+from fvgp_jax.training.subsets import settled
 
 
 class Samples(NamedTuple):
@@ -48,6 +51,7 @@ def sample_params(
     chains: int = 4,
     draws: int = 500,
     warmup: int = 150,
+    devices: Sequence[Any] | None = None,
 ) -> Samples:
     """Draw from the posterior of the parameters, within their bounds. Works under jit and vmap.
 
@@ -60,11 +64,14 @@ def sample_params(
             in the logarithm, for a range above zero.
         chains, draws: How many chains, and how many draws to keep of each.
         warmup: Steps per chain in which the step size and the mass matrix adapt.
+        devices: JAX devices to shard the chains over.
     """
-    loss = training_loss(model, data, params, bounds, fixed, log_prior)
+    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
     if not loss.is_traced():
         require_start(loss)
-    samples = sample_loss(key, loss, log_prior is not None, chains, draws, warmup)
+    samples = sample_loss(
+        key, loss, log_prior is not None, chains, draws, warmup, as_devices(devices)
+    )
     if is_traced(samples):
         return samples
     worst = max(leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat))
@@ -110,7 +117,13 @@ class _Target:
 
 
 def sample_loss(
-    key: Array, loss: Loss, natural_prior: bool, chains: int, draws: int, warmup: int
+    key: Array,
+    loss: Loss,
+    natural_prior: bool,
+    chains: int,
+    draws: int,
+    warmup: int,
+    devices: Devices = None,
 ) -> Samples:
     """Draws from the density exp(-loss), for a loss that JAX can trace."""
     plan = (
@@ -140,7 +153,7 @@ def sample_loss(
     spectrum, axes = xp.linalg.eigh(curvature * slope[:, None] * slope[None])
     root = axes / xp.sqrt(xp.abs(spectrum) + 0.3)[None]
     target = _Target(loss, free, centre, root, natural_prior)
-    positions, diverged = nuts.run(key, target, *plan)
+    positions, diverged = nuts.run(key, on_host(target) if devices else target, *plan, devices)
     values, r_hat, size = on_host(_summarised(target, positions))
     unflatten = loss.space.unflatten
     return Samples(

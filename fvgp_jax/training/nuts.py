@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fvgp_jax.devices import Devices, shard_rows
 from fvgp_jax.progress import progress
 from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select, stack_trees
+from fvgp_jax.tracing import Array, is_traced, on_host, select
 
 _BURST = 10
 
@@ -39,21 +40,42 @@ def _adapters() -> tuple[Any, Any]:
     return step_size.dual_averaging_adaptation(0.9), mass_matrix.mass_matrix_adaptation(False, 30.0)
 
 
-def run(key: Array, density: Any, chains: int, draws: int, warmup: int) -> tuple[Array, Array]:
+def run(
+    key: Array, density: Any, chains: int, draws: int, warmup: int, devices: Devices
+) -> tuple[Array, Array]:
     """Positions, (chains, draws, n), and which steps diverged, (chains, draws).
 
     `density` is a pytree that maps a position, (n,), to its log density; its `centre` is (n,).
     """
     stages = _schedule(warmup, -(-(warmup + draws) // _BURST) * _BURST)
-    keys = jax.random.split(key, chains)
-    if is_traced(key, density):
-        history = jax.lax.map(
-            lambda key: _advance(key, density, _start(key, density), stages)[1], keys
+    keys = jax.random.key_data(jax.random.split(key, chains))
+    state = _each_chain(_start, devices, (keys,), density)
+    if is_traced(state):
+        history = _each_chain(_advance, devices, (keys, state), density, stages)[1]
+        return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
+    bursts = []
+    with sharing_cores(), progress(len(stages.number), "sampling") as bar:
+        for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
+            state, steps = on_host(
+                _each_chain(_advance, devices, (keys, on_host(state)), density, _Stage(*burst))
+            )
+            bursts.append(steps)
+            bar.update(_BURST)
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts, axis=1)[:, warmup : warmup + draws], *bursts
+    )
+
+
+@jax.jit(static_argnums=(0, 1))
+def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> Any:
+    def in_turn(
+        chains: Any, *shared: Any
+    ) -> Any:  # under vmap, all would wait for the deepest tree
+        return jax.lax.map(
+            lambda c: function(jax.random.wrap_key_data(c[0]), *c[1:], *shared), chains
         )
-    else:
-        with sharing_cores(), progress(chains * len(stages.number), "sampling") as bar:
-            history = stack_trees([_run_chain(key, density, stages, bar) for key in keys])
-    return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
+
+    return shard_rows(in_turn, devices, chains, *shared)
 
 
 def _schedule(warmup: int, total: int) -> _Stage:
@@ -66,16 +88,6 @@ def _schedule(warmup: int, total: int) -> _Stage:
     return _Stage(np.arange(total), np.arange(total) < warmup, collecting, window_ends)
 
 
-def _run_chain(key: Array, density: Any, stages: _Stage, bar: Any) -> tuple[Array, Array]:
-    chain, history = _start(key, density), []
-    for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
-        chain, steps = _advance(key, density, chain, _Stage(*burst))
-        history.append(on_host(steps))
-        bar.update(_BURST)
-    return jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *history)
-
-
-@jax.jit
 def _start(key: Array, density: Any) -> _Chain:
     import blackjax
 
@@ -99,8 +111,7 @@ def _start(key: Array, density: Any) -> _Chain:
     )
 
 
-@jax.jit
-def _advance(key: Array, density: Any, chain: _Chain, stages: _Stage) -> tuple[_Chain, Any]:
+def _advance(key: Array, chain: _Chain, density: Any, stages: _Stage) -> tuple[_Chain, Any]:
     import blackjax
 
     (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters()

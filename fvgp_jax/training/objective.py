@@ -10,8 +10,8 @@ import numpy as np
 
 from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
-from fvgp_jax.solvers.likelihood import compiled_log_likelihood, require_factorized
+from fvgp_jax.parameters import Params, starts_of
+from fvgp_jax.solvers.likelihood import compiled_log_likelihood, prepared, require_factorized
 from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.search import Loss, Outcome, Status
@@ -65,7 +65,8 @@ def training_loss(
     model: Model, data: Data, params: Params, bounds: Any, fixed: Any, log_prior: LogPrior | None
 ) -> Loss:
     """Check the arguments that all training functions share, and pose their problem."""
-    space = Space.of(resolve(model, data, params, bounds, fixed), data.x.dtype)
+    parameters = resolve(model, data, params, bounds, fixed)
+    space, data = Space.of(parameters, data.x.dtype), prepared(model, starts_of(parameters), data)
     objective = Objective(model, log_prior, at_capacity(data, space))
     return Loss(objective, space if is_traced(space, data) else placed_like(space, data))
 
@@ -77,7 +78,7 @@ def require_start(loss: Loss) -> None:
     if not all(np.isfinite(part).all() for part in loss.with_gradient(origin)):
         params = space.params(origin)
         likelihood = compiled_log_likelihood(objective.model, params, objective.data)
-        require_factorized(likelihood, objective.model, params, objective.data)
+        require_factorized(likelihood > -np.inf, objective.model, params, objective.data)
         raise ValueError(
             f"Cannot train: {Status.FAILED.message}, {params}. Check log_prior, and test a kernel "
             "of your own with kernels.check_kernel."

@@ -4,7 +4,6 @@ With no inner loop for the line search, members of a batch never wait for each o
 """
 
 import enum
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 
 from fvgp_jax.blocks import map_blocks
 from fvgp_jax.inputs import require_count
+from fvgp_jax.progress import progress
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import (
     Array,
@@ -169,11 +169,20 @@ class Optimizer(Protocol):
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search: ...
 
 
-def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
+def run(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Search:
     """Step from `start`, (P,), until the search stops."""
-    with sharing_cores():
-        first = optimizer.start(limits.clip(start))
-        search = while_loop(running, partial(optimizer.step, loss, limits), first)
+    with sharing_cores(), progress(None, "training", shown=not is_traced(loss)) as bar:
+
+        def step(search: Search) -> Search:
+            bar.update()
+            return optimizer.step(loss, limits, search)
+
+        return while_loop(running, step, optimizer.start(limits.clip(start)))
+
+
+def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
+    """Where `run` ends."""
+    search = run(optimizer, loss, limits, start)
     return Outcome(search.point, search.loss, search.status, search.steps)
 
 

@@ -101,6 +101,22 @@ def test_stations_of_one_value_beside_a_huge_one():
     assert regret(fv.fit_mixture(fv.Stations.from_groups(x, samples), 2), vanishing) < 0.15
 
 
+def test_rain_has_a_point_mass_and_a_heavy_tail():
+    rng = np.random.default_rng(0)
+
+    def wet(x):
+        return 0.4 + 0.15 * np.sin(5 * x)
+
+    def amount(x):
+        return stats.lognorm(1.1, scale=2 + 3 * x)
+
+    rain = (rng.uniform(size=(1500, 30)) < wet(X)) * amount(X).rvs((1500, 30), rng)
+    dist = fv.predict_mixture(fv.fit_mixture(fv.Stations.from_groups(X, rain.T)), BETWEEN)
+    assert np.abs(dist.sf(0) - wet(BETWEEN)).max() < 0.02
+    assert np.abs(dist.quantile(0.99) / amount(BETWEEN).isf(0.01 / wet(BETWEEN)) - 1).max() < 0.1
+    assert (dist.quantile(0.01) == 0).all()
+
+
 def test_uncertainty_grows_away_from_the_data_and_a_station_keeps_its_own_values():
     rng = np.random.default_rng(0)
     own = np.sin(4 * X) + 0.3 * rng.normal(size=30)

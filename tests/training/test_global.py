@@ -62,7 +62,7 @@ def test_optima_are_distinct_maxima_with_their_curvature(options):
     assert len(np.unique(np.array([o.params for o in optima]).round(2), axis=0)) == len(optima)
     for optimum in optima[:4]:
         again = fv.fit(MODEL, data, params=optimum.params, bounds=BOX)
-        assert again.log_likelihood == pytest.approx(optimum.log_likelihood, abs=1e-3)
+        assert again.log_likelihood == pytest.approx(float(optimum.log_likelihood), abs=1e-3)
     hessian = curvature(optima[0].params, data)
     np.testing.assert_allclose(
         optima[0].hessian_eigenvalues, np.linalg.eigvalsh(hessian), rtol=1e-3

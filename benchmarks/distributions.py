@@ -1,0 +1,224 @@
+"""`fit_mixture` with no settings against other models of distributions, over three splits.
+
+Peers that have a setting get the one that is best on the held-out stations.
+"""
+
+import functools
+
+import numpy as np
+from scipy.stats import gaussian_kde, norm
+
+from benchmarks.harness import arguments, digits, header, isolated, once, row
+from benchmarks.stations import SETS, fvgp, split
+
+
+def long_table(data):
+    """Standardised inputs and values, (T, D) and (T, P), and the held-out inputs."""
+    x, y = np.repeat(data.x, list(map(len, data.samples)), axis=0), np.concatenate(data.samples)
+    y = y.reshape(len(y), -1)
+    return (x - x.mean(0)) / x.std(0), y, (data.x_test - x.mean(0)) / x.std(0)
+
+
+@functools.cache
+def network_trainer(components, p):
+    """A mixture density network: two tanh layers of 64, full covariances, Adam on minibatches."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    def mixture(layers, x):
+        for w, b in layers[:-1]:
+            x = jnp.tanh(x @ w + b)
+        out = (x @ layers[-1][0] + layers[-1][1]).reshape(len(x), components, -1)
+        root = out[..., 1 + p :].reshape(len(x), components, p, p)  # of the precision
+        root = jnp.tril(root, -1) + jnp.eye(p) * jnp.exp(root + 1)
+        return jax.nn.log_softmax(out[..., 0]), out[..., 1 : 1 + p], root
+
+    def loss(layers, x, y):
+        log_weights, means, root = mixture(layers, x)
+        z = (root * (y[:, None] - means)[:, :, None]).sum(-1)
+        log_scale = jnp.log(jnp.diagonal(root, axis1=2, axis2=3)).sum(-1)
+        return -jax.nn.logsumexp(log_weights + log_scale - (z**2).sum(-1) / 2, axis=1).mean()
+
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 4000))
+
+    @jax.jit
+    def train(key, x, y, x_test):
+        sizes = (2, 64), (64, 64), (64, components * (1 + p + p * p))
+        keys = jax.random.split(key, 4003)
+        layers = [
+            (jax.random.normal(k, s, np.float32) / s[0] ** 0.5, jnp.zeros(s[1], np.float32))
+            for k, s in zip(keys[:3], sizes, strict=True)
+        ]
+
+        def step(carry, key):
+            rows = jax.random.randint(key, (256,), 0, len(x))
+            update, state = optimizer.update(jax.grad(loss)(carry[0], x[rows], y[rows]), carry[1])
+            return (optax.apply_updates(carry[0], update), state), None
+
+        return mixture(jax.lax.scan(step, (layers, optimizer.init(layers)), keys[3:])[0][0], x_test)
+
+    return train
+
+
+def density_network(data, components, step):
+    import jax
+
+    import fvgp_jax as fv
+
+    x, y, x_test = long_table(data)
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(np.resize(np.arange(len(y)), 200_000))  # one shape, one compilation
+    z = (y[rows] + step * rng.uniform(-0.5, 0.5, y[rows].shape) - y.mean(0)) / y.std(0)
+    arrays = (a.astype(np.float32) for a in (x[rows], z, np.resize(x_test, (64, 2))))
+    with jax.enable_x64(False):
+        out = network_trainer(components, y.shape[1])(jax.random.key(0), *arrays)
+    log_weights, means, root = (np.asarray(a, float)[: len(x_test)] for a in out)
+    covariances = np.linalg.inv(root.mT @ root) * np.outer(y.std(0), y.std(0))
+    dist = fv.VectorMixture(np.exp(log_weights), y.mean(0) + y.std(0) * means, covariances)
+    return dist if y.shape[1] > 1 else dist.marginal(0)
+
+
+def crps_of_samples(draws, y):
+    draws = np.sort(draws)
+    below, sums, n = np.searchsorted(draws, y), np.r_[0, np.cumsum(draws)], len(draws)
+    distance = (y * (2 * below - n) + sums[-1] - 2 * sums[below]) / n
+    return distance - (2 * np.arange(n) - n + 1) @ draws / n**2
+
+
+def forest_crps(data, leaf):
+    from quantile_forest import RandomForestQuantileRegressor
+
+    x, y, x_test = long_table(data)
+    forest = RandomForestQuantileRegressor(
+        30, min_samples_leaf=leaf, max_features=1, max_samples_leaf=None, random_state=0, n_jobs=-1
+    )
+    quantiles = forest.fit(x, y[:, 0]).predict(x_test, list((np.arange(200) + 0.5) / 200))
+    return data.mean_over_stations(lambda i, y: crps_of_samples(quantiles[i], y))
+
+
+def nearest_stations(data, count, jittered):
+    """Log loss, on plain and jittered values, and CRPS of the pooled nearest stations."""
+    scale = data.x.std(axis=0)
+    order = np.linalg.norm((data.x_test[:, None] - data.x) / scale, axis=2).argsort(axis=1)
+    pools = [np.concatenate([data.samples[j] for j in nearest[:count]]) for nearest in order]
+    wide = norm(np.concatenate(data.samples).mean(), 3 * np.concatenate(data.samples).std())
+    kdes = [gaussian_kde(pool, 0.5 * len(pool) ** -0.2) for pool in pools]
+
+    def log_loss(data):
+        return -data.mean_over_stations(
+            lambda i, y: np.log(0.998 * kdes[i](y) + 0.002 * wide.pdf(y))
+        )
+
+    crps = data.mean_over_stations(lambda i, y: crps_of_samples(pools[i], y))
+    return log_loss(data), log_loss(jittered), crps
+
+
+def mixture_scores(dist, data, jittered):
+    """Log loss on plain and on jittered values, and CRPS."""
+    import jax
+
+    w, m, v = jax.device_get((dist.weights, dist.component_means, dist.component_variances))
+
+    def absolute(mean, variance):
+        z = mean / variance**0.5
+        return mean * (2 * norm.cdf(z) - 1) + 2 * variance**0.5 * norm.pdf(z)
+
+    def crps(i, y):
+        apart = absolute(m[i][:, None] - m[i], v[i][:, None] + v[i])
+        return absolute(y[:, None] - m[i], v[i]) @ w[i] - w[i] @ apart @ w[i] / 2
+
+    return data.log_loss(w, m, v), jittered.log_loss(w, m, v), data.mean_over_stations(crps)
+
+
+def ours(data):
+    import fvgp_jax as fv
+
+    return fv.predict_mixture(
+        fv.fit_mixture(fv.Stations.from_groups(data.x, data.samples)), data.x_test
+    )
+
+
+def first_fit(data):
+    import fvgp_jax  # noqa: F401
+
+    return {"later": once(lambda: ours(data))[0]}
+
+
+def one_split(folder, name, seed, with_fvgp):
+    import fvgp_jax as fv
+
+    data, rng = split(folder, name, seed), np.random.default_rng(seed)
+    step = np.diff(np.unique(np.concatenate(data.samples))).min()
+    shaken = [y + step * rng.uniform(-0.5, 0.5, len(y)) for y in data.test_samples]
+    jittered, dist = data._replace(test_samples=shaken), ours(data)
+    scores = {("fit_mixture", 0): mixture_scores(dist, data, jittered)}
+    for k in (3, 5, 10):
+        scores["density network", k] = mixture_scores(
+            density_network(data, k, step), data, jittered
+        )
+    for count in (2, 4, 8):
+        scores["nearest stations", count] = nearest_stations(data, count, jittered)
+    for stations_per_leaf in (0.1, 1, 3):
+        leaf = int(stations_per_leaf * np.mean(list(map(len, data.samples)))) + 1
+        scores["quantile forest", stations_per_leaf] = np.nan, np.nan, forest_crps(data, leaf)
+    for start in ("default", "fitted")[: 2 * with_fvgp]:
+        mixture = isolated(fvgp, data, start == "fitted", threads=1)["mixture"]
+        scores["fvGP", start] = mixture_scores(fv.Mixture(*mixture), data, jittered)
+    below = [np.asarray(dist[i].cdf(np.resize(y, 512)))[: len(y)] for i, y in enumerate(shaken)]
+    coverage = [
+        np.mean([np.mean(np.abs(p - 0.5) < level / 2) for p in below]) for level in (0.5, 0.9)
+    ]
+    return scores, coverage
+
+
+def vectors(folder, seed):
+    data = split(folder, "jfk_wind_uv", seed)
+    parts = [ours(data._replace(samples=[y[:, p] for y in data.samples])) for p in (0, 1)]
+    dists = [ours(data), *(density_network(data, k, 0) for k in (3, 5, 10))]
+
+    def loss(dist, columns=slice(None)):
+        return -data.mean_over_stations(
+            lambda i, y: dist[i].log_prob(np.resize(y, (128, 2))[:, columns])[: len(y)]
+        )
+
+    return [*map(loss, dists), loss(parts[0], 0) + loss(parts[1], 1)]
+
+
+def main():
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    args = arguments(
+        __doc__, data=True, sets=[*SETS, "jfk_wind_uv"], seeds=[0, 1, 2], peers=["fvgp"]
+    )
+    header("set", "model", "log loss", "jittered", "CRPS", "50% and 90% coverage")
+    for name in (name for name in args.sets if name in SETS):
+        splits = [one_split(args.data, name, seed, "fvgp" in args.peers) for seed in args.seeds]
+        means = {
+            key: np.mean([scores[key] for scores, _ in splits], axis=0) for key in splits[0][0]
+        }
+        coverage = " and ".join(f"{c:.1%}" for c in np.mean([c for _, c in splits], axis=0))
+        for model in dict.fromkeys(model for model, _ in means):
+            plain, jittered, crps = np.min(
+                [v for key, v in means.items() if key[0] == model], axis=0
+            )
+            row(
+                name,
+                model,
+                f"{plain:.3f}",
+                f"{jittered:.3f}",
+                f"{crps:.4g}",
+                coverage * (model == "fit_mixture"),
+            )
+    if "jfk_wind_uv" in args.sets:
+        losses = np.mean([vectors(args.data, seed) for seed in args.seeds], axis=0)
+        header("log loss", "fit_mixture", "density network", "independent coordinates")
+        row("jfk_wind_uv", *(f"{loss:.3f}" for loss in (losses[0], losses[1:4].min(), losses[4])))
+    print(
+        f"\nA first fit of i94_traffic: {digits(isolated(first_fit, split(args.data, 'i94_traffic'))['later'])} s"
+    )
+
+
+if __name__ == "__main__":
+    main()

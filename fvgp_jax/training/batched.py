@@ -1,0 +1,53 @@
+"""Many searches at once. `jax.vmap` of a search comes here, so no member waits for the slowest."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from fvgp_jax.tracing import Array, PyTree, take
+from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Search, minimize, running
+
+_CACHED_ENTRIES = 2**16  # of the covariance matrices that are worked on at once, on a CPU
+
+
+def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
+    """`minimize`, for a loss that closes over nothing and is not being differentiated."""
+    search = jax.custom_batching.custom_vmap(partial(minimize, optimizer))
+
+    @search.def_vmap
+    def search_many(count: int, batched: PyTree, *args: PyTree) -> tuple[Outcome, Outcome]:
+        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
+        return _minimize_many(optimizer, count, axes, args), Outcome(True, True, True, True)
+
+    return search(loss, limits, start)
+
+
+def _minimize_many(optimizer: Optimizer, count: int, axes: PyTree, args: PyTree) -> Outcome:
+    """Step a few running members at a time; one that stops gives its slot to the next in line."""
+
+    def members(index: Array) -> PyTree:
+        pairs = zip(jax.tree.leaves(args), jax.tree.leaves(axes, lambda a: a is None), strict=True)
+        picked = [leaf if axis is None else leaf[index] for leaf, axis in pairs]
+        return jax.tree.unflatten(jax.tree.structure(args), picked)
+
+    def first(i: Array) -> Search:
+        _, limits, start = members(i)
+        return optimizer.start(limits.clip(start))
+
+    def step(i: Array, search: Search) -> Search:
+        return optimizer.step(*members(i)[:2], search)
+
+    slots = count
+    if jax.default_backend() == "cpu":
+        slots = min(max(_CACHED_ENTRIES // members(0)[0].rows() ** 2, 1), count)
+
+    def advance(searches: Search) -> Search:
+        (index,) = jnp.nonzero(running(searches), size=slots, fill_value=count)
+        stepped = jax.vmap(step)(index.clip(max=count - 1), take(searches, index))
+        return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), searches, stepped)
+
+    end = jax.lax.while_loop(
+        lambda s: running(s).any(), advance, jax.vmap(first)(jnp.arange(count))
+    )
+    return Outcome(end.point, end.loss, end.status, end.steps)
