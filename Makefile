@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test wheel
+.PHONY: demo test docs wheel
 
 demo: $(VENV)/plot.installed
 	$(BIN)/python -m fvgp_jax
@@ -12,6 +12,11 @@ test: $(VENV)/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Build the manual, and run the notebooks without changing them.
+docs: $(VENV)/docs.installed
+	$(BIN)/mkdocs build --strict
+	PATH=$(BIN):$$PATH jupyter execute notebooks/*.ipynb
 
 # Build the wheel, and run the demo from it outside the checkout.
 wheel: $(VENV)/plot.installed

@@ -215,9 +215,8 @@ def main():
         losses = np.mean([vectors(args.data, seed) for seed in args.seeds], axis=0)
         header("log loss", "fit_mixture", "density network", "independent coordinates")
         row("jfk_wind_uv", *(f"{loss:.3f}" for loss in (losses[0], losses[1:4].min(), losses[4])))
-    print(
-        f"\nA first fit of i94_traffic: {digits(isolated(first_fit, split(args.data, 'i94_traffic'))['later'])} s"
-    )
+    seconds = isolated(first_fit, split(args.data, "i94_traffic"))["later"]
+    print(f"\nA first fit of i94_traffic: {digits(seconds)} s")
 
 
 if __name__ == "__main__":

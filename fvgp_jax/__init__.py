@@ -32,9 +32,11 @@ from fvgp_jax.posterior import (
     overlap,
     predict,
     predict_averaged,
+    predict_term,
     sample,
     sample_function,
 )
+from fvgp_jax.saving import load, save
 from fvgp_jax.solvers import Exact, Vecchia, log_likelihood, prepare
 from fvgp_jax.training import (
     ConvergenceWarning,
@@ -42,6 +44,7 @@ from fvgp_jax.training import (
     Optimum,
     Samples,
     Status,
+    Summary,
     default_bounds,
     find_optima,
     fit,
@@ -49,6 +52,7 @@ from fvgp_jax.training import (
     fit_many,
     init_params,
     sample_params,
+    summary,
 )
 
 __all__ = [
@@ -70,6 +74,7 @@ __all__ = [
     "Scores",
     "Stations",
     "Status",
+    "Summary",
     "Vecchia",
     "VectorMixture",
     "append",
@@ -89,6 +94,7 @@ __all__ = [
     "kernels",
     "kl_divergence",
     "leave_one_out",
+    "load",
     "log_likelihood",
     "means",
     "noise",
@@ -96,13 +102,16 @@ __all__ = [
     "predict",
     "predict_averaged",
     "predict_mixture",
+    "predict_term",
     "prepare",
     "sample",
     "sample_function",
     "sample_mixtures",
     "sample_params",
+    "save",
     "score_mixture",
     "stack",
+    "summary",
     "wasserstein",
     "with_defaults",
 ]

@@ -8,7 +8,15 @@ import jax
 
 from fvgp_jax import inputs
 from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, placed_like, stack_trees
+from fvgp_jax.tracing import (
+    Array,
+    PyTree,
+    as_numpy_state,
+    is_traced,
+    namespace,
+    placed_like,
+    stack_trees,
+)
 
 _LEAVES = ("x", "y", "noise_variance", "valid", "neighbors")
 
@@ -72,6 +80,8 @@ class Data:
         rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
         return Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
+
+    __getstate__ = as_numpy_state
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
         leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]

@@ -15,9 +15,15 @@ T = TypeVar("T")
 STATIC = {"static": True}  # field metadata: part of a pytree's structure, not one of its leaves
 
 
+def as_numpy_state(instance: object) -> dict[str, Any]:
+    """For pickle: a JAX array would silently come back as float32 in a process without x64."""
+    return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(instance))
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX transforms can take and return."""
+    cls.__getstate__ = as_numpy_state  # type: ignore[method-assign, assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 

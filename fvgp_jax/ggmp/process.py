@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -79,6 +79,35 @@ class GGMP:
         self.likelihoods: list[NormalLikelihood] = []
         self.gps: list[GP] = []
 
+    def description(self) -> dict[str, Any]:
+        """Everything that `from_description` needs, which is what `save` writes."""
+        names = ["x_data", "hps_obj", "gp_kernel_functions", "gp_mean_functions", "likelihoods"]
+        names += ["likelihood_terms", "gp_init_kwargs", "gp_device_ids", "gp_eval_parallel"]
+        return {name: getattr(self, name) for name in names} | {
+            "y_data": [tuple(map(np.asarray, pair)) for pair in self.y_data],
+            "columns": self._columns,
+            "components": [(gp.y_data, gp.hyperparameters, gp.variances) for gp in self.gps],
+        }
+
+    @classmethod
+    def from_description(
+        cls, likelihoods: Any, columns: Any, components: Any, **arguments: Any
+    ) -> Self:
+        """The object that `description` describes."""
+        self = cls(**arguments)
+        self.likelihoods, self._columns = likelihoods, columns
+        self.gps = [self._component(k, *described) for k, described in enumerate(components)]
+        return self
+
+    def _component(self, k: int, y: np.ndarray, h: np.ndarray, variances: np.ndarray) -> GP:
+        options = self.gp_init_kwargs | {
+            "gp_kernel_function": as_gp_callback(self.gp_kernel_functions[k], 3),
+            "gp_mean_function": as_gp_callback(self.gp_mean_functions[k], 2),
+        }
+        if devices := gpu_names(self.gp_device_ids):
+            options["compute_device"] = devices[k % len(devices)]
+        return GP(self.x_data.shape[1], self.x_data, y, h, variances, **options)
+
     def _per_component(self, entries: Any, name: str) -> list[Any]:
         if entries is None:
             return [None] * self.likelihood_terms
@@ -146,7 +175,7 @@ class GGMP:
     def initGPs(self) -> None:
         """Build one GP per component, on its means and with its variances as noise."""
         self._require("initLikelihoods")
-        devices, gps = gpu_names(self.gp_device_ids), []
+        gps = []
         for k, likelihood in enumerate(self.likelihoods):
             h, mean = self.hps_obj.hps[k].copy(), self.gp_mean_functions[k]
             kernel, dimension = self.gp_kernel_functions[k], self.x_data.shape[1]
@@ -157,15 +186,7 @@ class GGMP:
                         f"{dimension + 2}: a variance, {dimension} length scales, and the mean."
                     )
                 h[-1] = np.clip(likelihood.mean.mean(), *self.hps_obj.hps_bounds[k][-1])
-            device = {"compute_device": devices[k % len(devices)]} if devices else {}
-            functions = {
-                "gp_kernel_function": as_gp_callback(kernel, 3),
-                "gp_mean_function": as_gp_callback(mean, 2),
-            }
-            options: dict[str, Any] = self.gp_init_kwargs | device | functions
-            gps.append(
-                GP(dimension, self.x_data, likelihood.mean, h, likelihood.variance, **options)
-            )
+            gps.append(self._component(k, likelihood.mean, h, likelihood.variance))
         self.gps = gps
         self.hps_obj.set(self._weights(), [gp.hyperparameters for gp in gps])
 

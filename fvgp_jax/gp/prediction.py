@@ -148,7 +148,7 @@ class Predicting(State):
         """`posterior_mean` at other hyperparameters, (H,), for use in constraints."""
         x = self._points(x_pred)
         params = self._params(self._as_hyperparameters(hyperparameters, "hyperparameters"))
-        if self._observed.noise and TRIAL_NOISE.get() is not None:
+        if self._observed.level and TRIAL_NOISE.get() is not None:
             params["noise"] = TRIAL_NOISE.get()
         return {"x": x} | dict.fromkeys(("f(x)", "m(x)"), self._mean(x, params=params))
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -29,6 +29,16 @@ _NAMES_OF_4X = {"noise_variances", "kernel_function", "prior_mean_function", "no
     *("kernel_function_grad", "prior_mean_function_grad", "noise_function_grad"),
     *("x_new", "y_new", "noise_variances_new", "rank_n_update"),
 }
+_CALLBACKS = (
+    "gp_kernel_function",
+    "gp_mean_function",
+    "gp_kernel_function_grad",
+    "gp_mean_function_grad",
+)
+_SETTINGS = (
+    *("input_dim", "compute_device", "normalize_y", "use_inv", "ram_economy", "args"),
+    *("input_space_dim", "output_dim", "output_num"),  # those of fvGP
+)
 
 
 def scoped(method: Method) -> Method:
@@ -66,7 +76,7 @@ class Observations:
     """Data in the units that the model works in: y = (given y - offset) / scale."""
 
     data: Data  # its noise is 0 if no variances were given
-    noise: float  # the one level that stands in for them; else 0
+    level: float  # the one noise level that stands in for them; else 0
     learned: bool = False  # whether training has set that level
     offset: float = 0.0
     scale: float = 1.0
@@ -96,15 +106,16 @@ class State:
         self.input_dim = inputs.require_count(input_space_dim, "input_space_dim")
         self.compute_device, self.args = compute_device, args
         self.normalize_y, self.use_inv, self.ram_economy = normalize_y, use_inv, ram_economy
-        self._functions = gp_kernel_function, gp_mean_function
-        self._gradients = gp_kernel_function_grad, gp_mean_function_grad
-        self._compiles: list[bool] = []
-        self._cache: dict[str, Any] = {}
-        self._begin(x_data, y_data, variances, init_hyperparameters)
+        self._functions: tuple[Any, ...] = gp_kernel_function, gp_mean_function
+        self._gradients: tuple[Any, ...] = gp_kernel_function_grad, gp_mean_function_grad
+        with jax.enable_x64(True):
+            observed = self._observations(self._given(x_data, y_data, variances), variances)
+        self._begin(observed, init_hyperparameters)
 
     @scoped
-    def _begin(self, x_data: Any, y_data: Any, variances: Any, hyperparameters: Any) -> None:
-        self._observed = self._observations(self._given(x_data, y_data, variances), variances)
+    def _begin(self, observed: Observations, hyperparameters: Any) -> None:
+        self._observed, self._compiles = observed, list[bool]()
+        self._cache: dict[str, Any] = {}
         self._h = self._as_hyperparameters(hyperparameters, "init_hyperparameters", any_size=True)
         x = self.x_data
         if self._functions[0] is None and len(self._h) <= self.input_dim:
@@ -126,7 +137,7 @@ class State:
                     f"{name} must take the inputs, the hyperparameters, and optionally the GP."
                 )
             plain = gradient is None and function is not None and not takes(function, count + 1)
-            self._compiles.append(plain and traces(cast(Any, function), *given, self._h))
+            self._compiles.append(plain and traces(function, *given, self._h))
         self._adopt(self._observed, self._h)
 
     def _device(self) -> Any:
@@ -179,7 +190,7 @@ class State:
             return Observations(data, 0.0, False, offset, scale)
         if before is not None and before.learned:
             return Observations(
-                data, before.noise * (before.scale / scale) ** 2, True, offset, scale
+                data, before.level * (before.scale / scale) ** 2, True, offset, scale
             )
         level = float(0.01 * Hints(data.x, data.y, data.valid).spread(data.y)) ** 2
         return Observations(data, level, False, offset, scale)
@@ -204,7 +215,7 @@ class State:
             raise
 
     def _params(self, h: np.ndarray | None = None) -> Params:
-        return {"h": self._h if h is None else h, "noise": np.asarray(self._observed.noise)}
+        return {"h": self._h if h is None else h, "noise": np.asarray(self._observed.level)}
 
     def _problem(self) -> Problem:
         if "problem" not in self._cache:
@@ -247,6 +258,23 @@ class State:
         name = device if isinstance(device, str) else f"{device.platform}:{device.id}"
         return vars(self) | {"_cache": {}, "compute_device": name}
 
+    def description(self) -> dict[str, Any]:
+        """Everything that `from_description` needs, which is what `save` writes."""
+        state = self.__getstate__()
+        functions = dict(zip(_CALLBACKS, (*self._functions, *self._gradients), strict=True))
+        settings = {name: state[name] for name in _SETTINGS if name in state}
+        return settings | functions | vars(self._observed) | {"hyperparameters": self._h}
+
+    @classmethod
+    def from_description(cls, hyperparameters: np.ndarray, **described: Any) -> Self:
+        """The object that `description` describes."""
+        self = object.__new__(cls)
+        functions = [described.pop(name) for name in _CALLBACKS]
+        self._functions, self._gradients = tuple(functions[:2]), tuple(functions[2:])
+        vars(self).update({name: described.pop(name) for name in _SETTINGS if name in described})
+        self._begin(Observations(**described), hyperparameters)
+        return self
+
     @refusing_4x
     @scoped
     def update_gp_data(
@@ -264,7 +292,7 @@ class State:
         old = before.data
         given = given.with_column_order(old.columns or given.columns, "x_data")
         if append:
-            if (variances is None) != (before.noise > 0):
+            if (variances is None) != (before.level > 0):
                 raise ValueError(
                     "When appending, give variances if and only if the earlier data had them."
                 )
@@ -299,7 +327,7 @@ class State:
     @property
     def variances(self) -> np.ndarray:
         """The noise variances, (N,), on the scale of `y_data`."""
-        return self._observed.data.noise_variance + self._observed.noise
+        return self._observed.data.noise_variance + self._observed.level
 
     @property
     def point_number(self) -> int:

@@ -20,6 +20,7 @@ from fvgp_jax.training.evolution import Evolution
 from fvgp_jax.training.hgdl import HGDL
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.mcmc import sample_loss
+from fvgp_jax.training.nuts import Plan
 from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.search import Limits, Loss, minimize
 from fvgp_jax.training.space import Space
@@ -132,7 +133,7 @@ class Trainable(State):
                     f"init_hyperparameters[{i}] is {h[i]}, outside its bounds {box[i].tolist()}. "
                     "Move the start or widen the bounds."
                 )
-        data, level = self._observed.data, self._observed.noise
+        data, level = self._observed.data, self._observed.level
         usual = noise_default(Hints(data.x, data.y, data.valid))
         noise = Bounds(min(usual.low, level), max(usual.high, level)) if level else Bounds(0.0, 0.0)
         bounds = on_host({"h": Bounds(*box.T), "noise": noise})
@@ -144,11 +145,13 @@ class Trainable(State):
         loss: Loss = self._problem().loss(space, traced=options.method == "mcmc")
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
-            samples = sample_loss(options.key(), loss, False, 2, draws, min(max(draws, 20), 150))
+            samples = sample_loss(
+                options.key(), loss, False, Plan(2, draws, min(max(draws, 20), 150))
+            )
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
             starts = [origin]
-            if self._observed.noise and not self._observed.learned:
+            if self._observed.level and not self._observed.learned:
                 # From the tiny default level, noisy data is explained as a rough function.
                 starts.append(np.r_[origin[:-1], np.log(1e3)])
             outcomes = [options.local_search()(loss, limits, start) for start in starts]
@@ -156,7 +159,7 @@ class Trainable(State):
             space.require_bounded('The method "global"')
             outcomes = [options.evolution()(loss, limits, options.key())]
         else:
-            *_, optima = options.hgdl().run(options.key(), loss, limits)
+            optima = options.hgdl().finish(options.key(), loss, limits)
             outcomes = [found.outcome for found in optima]
         best = min(on_host(outcomes), key=lambda outcome: outcome.loss)
         if not np.isfinite(best.loss):
@@ -166,8 +169,8 @@ class Trainable(State):
 
     def _take(self, params: Params, *, learned: bool = True) -> np.ndarray:
         observed = self._observed
-        if observed.noise and params["noise"] and learned:
-            observed = replace(observed, noise=float(params["noise"]), learned=True)
+        if observed.level and params["noise"] and learned:
+            observed = replace(observed, level=float(params["noise"]), learned=True)
         self._adopt(observed, self._as_hyperparameters(params["h"], "The trained hyperparameters"))
         return self._h.copy()
 
@@ -269,7 +272,7 @@ class Trainable(State):
         """Adopt the best so far, unless it is worse on the present data. Returns (H,)."""
         params, problem = opt_obj.best_params(), self._problem()
         if params is not None:
-            if not (self._observed.noise and params["noise"]):
+            if not (self._observed.level and params["noise"]):
                 params["noise"] = self._params()["noise"]
             if problem.log_likelihood(params) > problem.log_likelihood(self._params()):
                 self._take(params)

@@ -1,6 +1,6 @@
 """Kernels: functions `kernel(x1, x2, params) -> (N1, N2)` of inputs (N1, D) and (N2, D)."""
 
-from fvgp_jax.kernels import formulas
+from fvgp_jax.kernels import formulas, profiles
 from fvgp_jax.kernels.composed import Kernel, OnColumns, Product, Sum
 from fvgp_jax.kernels.conformance import check_kernel
 from fvgp_jax.kernels.coregional import Coregional
@@ -33,6 +33,7 @@ __all__ = [
     "matern32",
     "matern52",
     "periodic",
+    "profiles",
     "quasi_periodic",
     "rational_quadratic",
     "squared_distance",

@@ -21,6 +21,7 @@ from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.tracing import Array, namespace
 
 _BLOCK = 4096  # rows of observations that the E-step takes at once
+_FEE = 1.0  # observations per channel
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
 
@@ -166,12 +167,14 @@ def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> 
     now = Channels.of(fields)
     mixing, std = now.mixing(), jnp.exp(now.log_variance / 2)
     count = sums.count[..., None] + 1e-6
-    total = count.sum(axis=1, keepdims=True)
+    # A component must pay for its parameters in observations, so that a spare one fades away.
+    support = count.sum(axis=0, keepdims=True)
+    paid = count * jnp.maximum(1 - _FEE * fields.shape[-1] / support, 1e-3)
     second = sums.second / count[..., None]
 
     log_weight = jax.nn.log_softmax(now.log_weight, axis=1)
-    expected = total * jnp.exp(log_weight) + 1e-6
-    weight_step, weight_noise = _bounded(count / expected - 1, 1 / expected)
+    expected = paid.sum(axis=1, keepdims=True) * jnp.exp(log_weight) + 1e-6
+    weight_step, weight_noise = _bounded(paid / expected - 1, 1 / expected)
 
     mean_step = (mixing * (std * sums.first / count)[..., None, :]).sum(axis=-1)
     marginal = now.marginal_variance()

@@ -60,6 +60,8 @@ class FieldPosterior(NamedTuple):
     centre: Array
     scale: Array
     power: Array
+    y: Array  # what g was conditioned on, (N,), and its known noise
+    noise_variance: Array
 
 
 @pytree
@@ -116,12 +118,22 @@ class Smoother:
         self, point: Array, observed: Observed, centre: Array, scale: Array
     ) -> tuple[FieldPosterior, Data, Array]:
         """The regression problem for g: its description, its data, and each station's scale."""
-        about = FieldPosterior(
-            self.space.params(point[:-2]), None, centre + scale * point[-1], scale, 0.3 * point[-2]
-        )
-        local = scale * jnp.exp(about.power * observed.log_spread)
-        y, noise = (observed.values - about.centre) / local, observed.noise / local**2
+        centre, power = centre + scale * point[-1], 0.3 * point[-2]
+        local = scale * jnp.exp(power * observed.log_spread)
+        y, noise = (observed.values - centre) / local, observed.noise / local**2
+        about = FieldPosterior(self.space.params(point[:-2]), None, centre, scale, power, y, noise)
         return about, self.layout.unchecked(y=y, noise_variance=noise), local
+
+
+@jax.jit(static_argnums=0)
+def refactorised(model: Model, gps: FieldPosterior, x: Array, valid: Array) -> FieldPosterior:
+    """Fields, with leading axes (K, C), whose solver's state is made anew."""
+
+    def one(gp: FieldPosterior) -> FieldPosterior:
+        data = Data.tree_unflatten(None, (x, gp.y, gp.noise_variance, valid, None))
+        return gp._replace(state=solver_of(model).condition(model, gp.params, data))
+
+    return jax.lax.map(jax.vmap(one), gps)
 
 
 def log_spread(fields: Array, typical: Array) -> Array:
@@ -181,6 +193,5 @@ def _smooth(
 
 def _condition(smoother: Smoother, point: Array, observed: Observed) -> FieldPosterior:
     about, data, _ = smoother.problem(point, observed, *smoother.standardise(observed))
-    return about._replace(
-        state=solver_of(smoother.model).condition(smoother.model, about.params, data)
-    )
+    model = smoother.model
+    return about._replace(state=solver_of(model).condition(model, about.params, data))

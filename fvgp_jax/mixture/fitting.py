@@ -17,6 +17,7 @@ from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Hints, Params, starts_of
+from fvgp_jax.progress import progress
 from fvgp_jax.solvers import prepare
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, placed_like, pytree
@@ -103,8 +104,9 @@ def fit_mixture(
     if not traced:
         stations, smoother = placed_like((stations, smoother), None if devices else source)
         smoother.compile_meanwhile()
-    em = JointEM(stations, moments, smoother, rounds)
-    with sharing_cores():
+
+    with sharing_cores(), progress(None, "EM rounds", shown=not traced) as bar:
+        em = JointEM(stations, moments, smoother, rounds, bar.update)
         if components is None:
             members, shares = best_blend(em)
         else:

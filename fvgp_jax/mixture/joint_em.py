@@ -1,7 +1,8 @@
 """The joint EM: the E-step sees smoothed fields, and GPs smooth what the M-step estimates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +47,7 @@ class JointEM:
     moments: Moments
     smoother: Smoother
     rounds: int
+    tick: Callable[[], Any]  # called once a round
 
     def begin(self, components: int, start: Start) -> Member:
         """A mixture before its first round."""
@@ -62,6 +64,7 @@ class JointEM:
         return repeat(ages, self._round, member, traced=is_traced(member, self.smoother))
 
     def _round(self, age: Array, member: Member) -> Member:
+        self.tick()
         fields, uncertainty = map(by_station, member.smoothed[:2])
         values, noise, _ = on_host(em_step(self.stations, fields, uncertainty))
         xp, valid = namespace(values), on_host(self.stations.valid)[:, None, None]

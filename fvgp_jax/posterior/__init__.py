@@ -1,7 +1,7 @@
 """The posterior: conditioning on data, and what follows from it."""
 
 from fvgp_jax.posterior.draws import predict_averaged, sample
-from fvgp_jax.posterior.exact_only import append, leave_one_out
+from fvgp_jax.posterior.exact_only import append, leave_one_out, predict_term
 from fvgp_jax.posterior.functions import FunctionDraw, sample_function
 from fvgp_jax.posterior.information import entropy, information_gain, kl_divergence, overlap
 from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, covariance, predict
@@ -20,6 +20,7 @@ __all__ = [
     "overlap",
     "predict",
     "predict_averaged",
+    "predict_term",
     "sample",
     "sample_function",
 ]

@@ -1,13 +1,16 @@
-"""What an exact factorisation gives without another: more data, and leave-one-out predictions."""
+"""What an exact factorisation gives without another: more data, leave-one-out, single terms."""
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fvgp_jax.blocks import map_points
 from fvgp_jax.data import Data, require_single
+from fvgp_jax.kernels import Sum
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params
@@ -88,3 +91,30 @@ def _left_out(factor: dense.Factor) -> tuple[Array, Array]:
     variance = 1 / jnp.sum(dense.with_inverse(factor).inverse ** 2, axis=1)
     shift = factor.weights * variance
     return jnp.where(factor.valid, shift, jnp.nan), jnp.where(factor.valid, variance, jnp.nan)
+
+
+def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
+    """The part of the prediction that one term of a `Sum` kernel explains: (M,) and (M,).
+
+    `name` is the term's, with dots for nested sums. The prior mean is in no term.
+    """
+    state, x = exact_state(post, "predict_term"), post.new_inputs(x_new)
+    kernel, params = post.model.kernel, post.params
+    for part in name.split("."):
+        terms = dict(kernel.terms) if isinstance(kernel, Sum) else {}
+        if part not in terms:
+            raise ValueError(
+                f"name must be a term of a Sum kernel, one of {list(terms)}, not {part!r}."
+            )
+        kernel, params = terms[part], params[part]
+    block = partial(_term, post.model, Model(kernel), post.params, params, state)
+    return map_points(block, x, len(post.data.y), (post.params, state))
+
+
+@jax.jit(static_argnums=(0, 1))
+def _term(
+    model: Model, term: Model, params: Params, own: Params, state: Conditioned, x: Array
+) -> Prediction:
+    new = model.features_at(params, x)
+    cross = term.covariance(own, new, state.features)
+    return Prediction(*dense.moments(state.factor, cross, term.variance(own, new)))

@@ -57,9 +57,13 @@ def conditioning_sets(points: np.ndarray, valid: np.ndarray, count: int) -> np.n
     return sets
 
 
+def _nearest_count(count: int) -> int:
+    return count + min(count + 10, 30)  # noisy data needs many to average over
+
+
 def prediction_width(count: int) -> int:
     """How many neighbours `prediction_sets` returns."""
-    return count + 1 + _LEVELS * min(-(-count // 2), 25)
+    return _nearest_count(count) + _LEVELS * min(-(-count // 2), 25)
 
 
 _trees: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
@@ -82,10 +86,10 @@ def prediction_sets(
             while len(_trees) > 1 and len(_trees) * len(points) > 2**20 or len(_trees) > 64:
                 _trees.popitem(last=False)
         levels = _trees[name.tobytes()]
-    thinned = (prediction_width(count) - count - 1) // _LEVELS
+    thinned = (prediction_width(count) - _nearest_count(count)) // _LEVELS
     sets = np.hstack(
         [
-            numbers[_nearest(tree, new, thinned if level else count + 1)]
+            numbers[_nearest(tree, new, thinned if level else _nearest_count(count))]
             for level, (numbers, tree) in enumerate(levels)
         ]
     )

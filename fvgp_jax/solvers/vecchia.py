@@ -38,7 +38,7 @@ class Vecchia:
 
     Attributes:
         neighbors: How many earlier points each conditional of the likelihood depends on. Time
-            grows about as its square. A prediction uses about three times as many.
+            grows about as its square. A prediction uses about four times as many.
         devices: JAX devices to shard the conditionals over.
     """
 

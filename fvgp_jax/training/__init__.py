@@ -7,6 +7,7 @@ from fvgp_jax.training.local import fit
 from fvgp_jax.training.many import fit_many
 from fvgp_jax.training.mcmc import Samples, sample_params
 from fvgp_jax.training.objective import ConvergenceWarning, Fit
+from fvgp_jax.training.report import Summary, summary
 from fvgp_jax.training.search import Status
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Optimum",
     "Samples",
     "Status",
+    "Summary",
     "default_bounds",
     "find_optima",
     "fit",
@@ -22,4 +24,5 @@ __all__ = [
     "fit_many",
     "init_params",
     "sample_params",
+    "summary",
 ]

@@ -18,6 +18,7 @@ from fvgp_jax.data import Data
 from fvgp_jax.inputs import as_floats, require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
+from fvgp_jax.progress import progress
 from fvgp_jax.tracing import Array, on_host
 from fvgp_jax.training.deflation import Found, LocalSearch, Walk
 from fvgp_jax.training.evolution import scattered
@@ -83,7 +84,7 @@ def find_optima(
     if loss.is_traced():
         raise TypeError("find_optima cannot run under a transform. Use fit_global there.")
     search = HGDL(walkers, rounds, restarts, deflation_radius, client=client)
-    *_, optima = search.run(key, loss, Limits.of(loss.space, tolerance))
+    optima = search.finish(key, loss, Limits.of(loss.space, tolerance))
     fits = (result(loss, found.outcome) for found in optima)
     return [
         Optimum(f.params, f.log_likelihood, o.eigenvalues)
@@ -112,6 +113,15 @@ class HGDL:
             )
         if self.radius is not None and not self.radius > 0:
             raise ValueError(f"deflation_radius must be above zero, not {self.radius!r}.")
+
+    def finish(self, key: Array, loss: Loss, limits: Limits) -> list[Found]:
+        """The last optima that `run` yields."""
+        optima: list[Found] = []
+        with progress(None, "walkers") as bar:
+            for so_far in self.run(key, loss, limits):
+                optima = so_far
+                bar.update()
+        return optima
 
     def run(self, key: Array, loss: Loss, limits: Limits) -> Iterator[list[Found]]:
         """Yield the optima so far, best first, whenever a walker returns, until `stop` is set."""

@@ -15,12 +15,13 @@ from fvgp_jax.threads import meanwhile
 from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select
 from fvgp_jax.training.search import Limits, Loss, Search
 
-_MEMORY = 20  # pairs of a step and the change of the gradient over it
 _NEAR_BOUND = 1e-3  # closer than this, go straight to the bound; creeping up on it jams a search
 _REACH = 2.0  # the longest step, unless the last one was long too
 
 
 class _Curvature(NamedTuple):
+    """optax's memory: the last steps, and how the gradient changed over each."""
+
     count: Array
     moves: Array
     turns: Array
@@ -28,8 +29,8 @@ class _Curvature(NamedTuple):
 
     @staticmethod
     def unknown(like: np.ndarray) -> "_Curvature":
-        pairs = np.zeros((_MEMORY, len(like)), like.dtype)
-        return _Curvature(np.int32(0), pairs, pairs, np.zeros(_MEMORY, like.dtype))
+        pairs = np.zeros((np.clip(2 * len(like), 8, 20), len(like)), like.dtype)
+        return _Curvature(np.int32(0), pairs, pairs, np.zeros(len(pairs), like.dtype))
 
 
 class _Line(NamedTuple):
@@ -123,13 +124,15 @@ def _precondition(
     import optax  # a quarter of a second, so only once it is needed
 
     # The first point has no pair of its own. It learns the last known one again, if there is one.
-    last = jax.tree.map(lambda a: a[(curvature.count - 2) % _MEMORY], curvature[1:3])
+    last = jax.tree.map(lambda a: a[(curvature.count - 2) % len(curvature.moves)], curvature[1:3])
     move, turn = select(first, last, (move, turn))
     curvature = curvature._replace(count=curvature.count - first)
     count, *pairs = (jnp.where(move @ turn > 0, part, 0) for part in curvature)
     # optax forms the pair from the differences to its stored point and gradient.
     state: Any = optax.ScaleByLBFGSState(count, -move, gradient - turn, *pairs)
-    scaled, state = optax.scale_by_lbfgs(_MEMORY).update(gradient, state, jnp.zeros_like(move))
+    scaled, state = optax.scale_by_lbfgs(len(curvature.moves)).update(
+        gradient, state, jnp.zeros_like(move)
+    )
     return scaled, _Curvature(state.count, *state[3:])
 
 

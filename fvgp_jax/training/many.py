@@ -65,8 +65,13 @@ def fit_many(
     settings = tuple((k, tuple(v) if isinstance(v, list | set) else v) for k, v in options.items())
     job = _Job(model, settings, as_devices(devices))
 
-    chunks = list(_chunks([len(data.y) for data in datasets], max_memory))
-    tasks = [(on_host([datasets[i] for i in chunk]), on_host(numbers)) for chunk in chunks]
+    chunks, sizes = zip(
+        *_chunks(np.array([len(data.y) for data in datasets]), max_memory), strict=True
+    )
+    tasks = [
+        (on_host([datasets[i] for i in chunk]), size, on_host(numbers))
+        for chunk, size in zip(chunks, sizes, strict=True)
+    ]
     threads = 1 if devices or jax.default_backend() != "cpu" else os.cpu_count()
     fits = {}
     with sharing_cores(), progress(len(datasets), "fitting") as bar:
@@ -79,14 +84,16 @@ def fit_many(
     )
 
 
-def _chunks(sizes: list[int], max_memory: float) -> Iterator[np.ndarray]:
-    """Member numbers, largest members first. Chunks of one padded size are equally long."""
-    capacities = np.array([capacity(size) for size in sizes])
-    for rows in np.unique(capacities)[::-1]:
-        members = np.flatnonzero(capacities == rows)
+def _chunks(sizes: np.ndarray, max_memory: float) -> Iterator[tuple[np.ndarray, int]]:
+    """Member numbers and their padded size, largest first. Chunks of one size are equally long."""
+    capacities = np.array([capacity(size) for size in sizes.tolist()])
+    for group in np.unique(capacities)[::-1]:
+        members = np.flatnonzero(capacities == group)
+        rows = int(-(-sizes[members].max() // 8) * 8)
         most = max(1, int(min(_WORK_PER_CHUNK, max_memory / 64) // rows**2))
-        count = max(-(-len(members) // most), 1 + (len(members) > 64))
-        yield from np.resize(members, (count, -(-len(members) // count)))
+        count = max(-(-len(members) // most), 1 + (len(members) > 64))  # work for a second core
+        for chunk in np.resize(members, (count, -(-len(members) // count))):
+            yield chunk, rows
 
 
 @dataclass(frozen=True)
@@ -95,8 +102,8 @@ class _Job:
     settings: tuple[tuple[str, Any], ...]
     devices: Devices
 
-    def __call__(self, members: list[Data], numbers: PyTree, stop: Any = None) -> Fit:
-        batch = stack([data.padded(capacity(len(data.y))) for data in members])
+    def __call__(self, members: list[Data], size: int, numbers: PyTree, stop: Any = None) -> Fit:
+        batch = stack([data.padded(size) for data in members])
         return on_host(_fit_batch(self, batch.unchecked(columns=None), numbers))
 
 

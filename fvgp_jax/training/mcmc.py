@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.data import Data
-from fvgp_jax.devices import Devices, as_devices
-from fvgp_jax.inputs import require_count
+from fvgp_jax.devices import as_devices
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
 from fvgp_jax.training import nuts
 from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.lbfgs import LBFGS
-from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, require_start, training_loss
-from fvgp_jax.training.search import Limits, Loss, minimize
+from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, explain_failure, training_loss
+from fvgp_jax.training.search import Limits, Loss, Status, minimize, value_and_gradient
 from fvgp_jax.training.subsets import settled
 
 
@@ -51,6 +50,7 @@ def sample_params(
     chains: int = 4,
     draws: int = 500,
     warmup: int = 150,
+    target_acceptance: float = 0.8,
     devices: Sequence[Any] | None = None,
 ) -> Samples:
     """Draw from the posterior of the parameters, within their bounds. Works under jit and vmap.
@@ -64,21 +64,23 @@ def sample_params(
             in the logarithm, for a range above zero.
         chains, draws: How many chains, and how many draws to keep of each.
         warmup: Steps per chain in which the step size and the mass matrix adapt.
+        target_acceptance: Nearer 1, steps are shorter: slower, with fewer divergences.
         devices: JAX devices to shard the chains over.
     """
     loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
-    if not loss.is_traced():
-        require_start(loss)
-    samples = sample_loss(
-        key, loss, log_prior is not None, chains, draws, warmup, as_devices(devices)
-    )
+    if len(data.y) > 160:  # thousands of steps on padding would cost more than one compilation
+        real = jax.tree.map(lambda a: a[: len(data.y)], on_host(loss.objective.data))
+        loss = loss.with_data(real if is_traced(real) else placed_like(real, data))
+    plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
+    samples = sample_loss(key, loss, log_prior is not None, plan)
     if is_traced(samples):
         return samples
     worst = max(leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat))
     if not worst < 1.1 or samples.divergences.sum() > 0.02 * chains * draws:
         warnings.warn(
             f"The chains may not have converged: R-hat reaches {worst:.2f}, with "
-            f"{samples.divergences.sum()} divergences. A log_prior or tighter bounds usually help.",
+            f"{samples.divergences.sum()} divergences. A log_prior, tighter bounds or a higher "
+            "target_acceptance usually help.",
             ConvergenceWarning,
             2,
         )
@@ -115,45 +117,30 @@ class _Target:
             log_jacobian += jnp.sum(space.unit * point, where=space.log)
         return log_jacobian - self.loss(point)
 
+    def with_gradient(self, position: Array) -> tuple[Array, Array]:
+        """Minus the log density, for an optimiser."""
+        value, gradient = on_host(value_and_gradient(self, position))
+        return -value, -gradient
 
-def sample_loss(
-    key: Array,
-    loss: Loss,
-    natural_prior: bool,
-    chains: int,
-    draws: int,
-    warmup: int,
-    devices: Devices = None,
-) -> Samples:
+
+def sample_loss(key: Array, loss: Loss, natural_prior: bool, plan: nuts.Plan) -> Samples:
     """Draws from the density exp(-loss), for a loss that JAX can trace."""
-    plan = (
-        require_count(chains, "chains"),
-        require_count(draws, "draws", 8),
-        require_count(warmup, "warmup", 20),
-    )
-    limits = Limits.of(loss.space, 1e-3)
-    free = np.arange(len(limits.lower))  # under a transform, frozen entries are idle dimensions
-    if not is_traced(limits):
-        free = np.flatnonzero(limits.lower < limits.upper)
+    lower, upper = on_host((loss.space.lower, loss.space.upper))
+    free = np.arange(len(lower))  # under a transform, frozen entries are idle dimensions
+    if not is_traced(lower, upper):
+        free = np.flatnonzero(lower < upper)
         if not free.size:
             raise ValueError("Every parameter is frozen, so there is nothing to sample.")
-    mode = minimize(LBFGS(), loss, limits, np.zeros(limits.lower.shape, limits.lower.dtype)).point
-    curvature = hessian(loss, limits, mode)[free][:, free]
-    xp, mode, lower, upper = (
-        namespace(curvature),
-        mode[free],
-        limits.lower[free],
-        limits.upper[free],
-    )
-    # Invert the map into the box, staying a little way off the bounds, where it is flat.
-    margin = xp.minimum((upper - lower) / 4, 0.01) + 1e-30
-    gaps = xp.maximum(mode - lower, margin), xp.maximum(upper - mode, margin)
-    centre = mode + xp.log(-xp.expm1(-gaps[0])) - xp.log(-xp.expm1(-gaps[1]))
-    slope = xp.expm1(-gaps[0]) * xp.expm1(-gaps[1]) / -xp.expm1(-gaps[0] - gaps[1])
-    spectrum, axes = xp.linalg.eigh(curvature * slope[:, None] * slope[None])
-    root = axes / xp.sqrt(xp.abs(spectrum) + 0.3)[None]
-    target = _Target(loss, free, centre, root, natural_prior)
-    positions, diverged = nuts.run(key, on_host(target) if devices else target, *plan, devices)
+    zeros = np.zeros(len(free), lower.dtype)
+    target: Any = _Target(loss, free, zeros, np.diag(zeros + 1), natural_prior)
+    limits = Limits(zeros - np.inf, zeros + np.inf, zeros[0] + 1e-3, np.int32(200))
+    mode = minimize(LBFGS(), target, limits, zeros)
+    if not is_traced(mode) and mode.status == Status.FAILED:
+        explain_failure(loss)
+    curvature = hessian(target, limits, mode.point)
+    spectrum, axes = namespace(curvature).linalg.eigh(curvature)
+    target = replace(target, centre=mode.point, root=axes / (abs(spectrum) + 0.1)[None] ** 0.5)
+    positions, diverged = nuts.run(key, on_host(target) if plan.devices else target, plan)
     values, r_hat, size = on_host(_summarised(target, positions))
     unflatten = loss.space.unflatten
     return Samples(

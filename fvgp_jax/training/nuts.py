@@ -3,6 +3,7 @@
 Warm-up and sampling share one compiled step, and run in short bursts so that Ctrl-C works.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -10,11 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.devices import Devices, shard_rows
+from fvgp_jax.inputs import require_count
 from fvgp_jax.progress import progress
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, select
 
 _BURST = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How much to sample, and where."""
+
+    chains: int
+    draws: int
+    warmup: int
+    target_acceptance: float = 0.8
+    devices: Devices = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("chains", 1), ("draws", 8), ("warmup", 20)):
+            require_count(getattr(self, name), name, least)
+        if not 0 < self.target_acceptance < 1:
+            raise ValueError(
+                f"target_acceptance must be between 0 and 1, not {self.target_acceptance}."
+            )
 
 
 class _Chain(NamedTuple):
@@ -32,32 +53,41 @@ class _Stage(NamedTuple):
     window_ends: Array
 
 
-def _adapters() -> tuple[Any, Any]:
+def _adapters(target: Array = 0.8) -> tuple[Any, Any]:
     from blackjax.adaptation import mass_matrix, step_size
 
-    # Likelihood surfaces bend, which asks for short steps; and a window is too short to replace
-    # the Laplace approximation, so that counts as 30 draws.
-    return step_size.dual_averaging_adaptation(0.9), mass_matrix.mass_matrix_adaptation(False, 30.0)
+    # A window is too short to replace the Laplace approximation, so that counts as 30 draws.
+    return step_size.dual_averaging_adaptation(target), mass_matrix.mass_matrix_adaptation(
+        False, 30.0
+    )
 
 
-def run(
-    key: Array, density: Any, chains: int, draws: int, warmup: int, devices: Devices
-) -> tuple[Array, Array]:
+def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
     """Positions, (chains, draws, n), and which steps diverged, (chains, draws).
 
     `density` is a pytree that maps a position, (n,), to its log density; its `centre` is (n,).
     """
+    chains, draws, warmup, devices = plan.chains, plan.draws, plan.warmup, plan.devices
     stages = _schedule(warmup, -(-(warmup + draws) // _BURST) * _BURST)
     keys = jax.random.key_data(jax.random.split(key, chains))
     state = _each_chain(_start, devices, (keys,), density)
     if is_traced(state):
-        history = _each_chain(_advance, devices, (keys, state), density, stages)[1]
+        history = _each_chain(
+            _advance, devices, (keys, state), density, stages, plan.target_acceptance
+        )[1]
         return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
     bursts = []
     with sharing_cores(), progress(len(stages.number), "sampling") as bar:
         for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
             state, steps = on_host(
-                _each_chain(_advance, devices, (keys, on_host(state)), density, _Stage(*burst))
+                _each_chain(
+                    _advance,
+                    devices,
+                    (keys, on_host(state)),
+                    density,
+                    _Stage(*burst),
+                    plan.target_acceptance,
+                )
             )
             bursts.append(steps)
             bar.update(_BURST)
@@ -111,10 +141,12 @@ def _start(key: Array, density: Any) -> _Chain:
     )
 
 
-def _advance(key: Array, chain: _Chain, density: Any, stages: _Stage) -> tuple[_Chain, Any]:
+def _advance(
+    key: Array, chain: _Chain, density: Any, stages: _Stage, target: Array
+) -> tuple[_Chain, Any]:
     import blackjax
 
-    (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters()
+    (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters(target)
 
     def step(chain: _Chain, stage: _Stage) -> tuple[_Chain, tuple[Array, Array]]:
         state, tuning, mass = chain

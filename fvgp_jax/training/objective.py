@@ -10,7 +10,7 @@ import numpy as np
 
 from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, starts_of
+from fvgp_jax.parameters import Bounds, Params, starts_of
 from fvgp_jax.solvers.likelihood import compiled_log_likelihood, prepared, require_factorized
 from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
@@ -33,6 +33,7 @@ class Fit(NamedTuple):
         converged: Whether that is a local optimum, to the tolerance.
         status: Why training stopped, as the number of a `Status`.
         steps: How often the likelihood was evaluated.
+        bounds: A `Bounds` whose ends are each a pytree like `params`: the box that was searched.
     """
 
     params: Params
@@ -40,6 +41,7 @@ class Fit(NamedTuple):
     converged: Array
     status: Array
     steps: Array
+    bounds: Bounds
 
 
 @pytree
@@ -71,33 +73,36 @@ def training_loss(
     return Loss(objective, space if is_traced(space, data) else placed_like(space, data))
 
 
-def require_start(loss: Loss) -> None:
-    """Raise the cause if a concrete loss or its gradient is not finite at the start."""
+def explain_failure(loss: Loss) -> None:
+    """Find and raise the reason why a search failed at its start."""
     objective, space = loss.objective, on_host(loss.space)
     origin = np.zeros_like(space.lower)
-    if not all(np.isfinite(part).all() for part in loss.with_gradient(origin)):
-        params = space.params(origin)
+    params = space.params(origin)
+    if isinstance(objective, Objective):
         likelihood = compiled_log_likelihood(objective.model, params, objective.data)
         require_factorized(likelihood > -np.inf, objective.model, params, objective.data)
-        raise ValueError(
-            f"Cannot train: {Status.FAILED.message}, {params}. Check log_prior, and test a kernel "
-            "of your own with kernels.check_kernel."
-        )
+    raise ValueError(
+        f"Cannot train: {Status.FAILED.message}, {params}. Check log_prior, and test a kernel "
+        "of your own with kernels.check_kernel."
+    )
 
 
 def result(loss: Loss, outcome: Outcome) -> Fit:
     """The `Fit` where a search ended. Outside a transform, failure raises or warns."""
     objective, (point, value, status, steps) = loss.objective, outcome
+    space = on_host(loss.space)
+    box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
     if is_traced(point, value):
         params = loss.space.params(point)
         likelihood = compiled_log_likelihood(objective.model, params, objective.data)
-        return Fit(params, likelihood, status == Status.CONVERGED, status, steps)
+        return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
     point, value, status = on_host((point, value, status))
-    params, why = on_host(loss.space).params(point), Status(int(status))
+    params, why = space.params(point), Status(int(status))
     if why == Status.FAILED:
-        require_start(loss)
-        raise ValueError(f"Cannot train: {why.message}, {params}.")
+        explain_failure(loss)
     if why != Status.CONVERGED:
         warnings.warn(f"Training did not converge: {why.message}.", ConvergenceWarning, 3)
     likelihood = (-value - np.asarray(objective.prior(params))).astype(value.dtype)
-    return placed_like(Fit(params, likelihood, status == Status.CONVERGED, status, steps), loss)
+    return placed_like(
+        Fit(params, likelihood, status == Status.CONVERGED, status, steps, box), loss
+    )

@@ -4,6 +4,7 @@ With no inner loop for the line search, members of a batch never wait for each o
 """
 
 import enum
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -137,6 +138,10 @@ class Loss:
     def at(self, points: Array) -> Array:
         """The loss at many points, (S, P) to (S,), in blocks that bound the memory."""
         return _at(self, points)
+
+    def with_data(self, data: Any) -> "Loss":
+        """The same loss for an objective that holds other `data`."""
+        return replace(self, objective=replace(self.objective, data=data))
 
     def rows(self) -> int:
         """The length of its longest array, which stands for the size of the data."""

@@ -1,7 +1,5 @@
 """Training with the Vecchia solver: start on a subset, and refresh the neighbours."""
 
-from dataclasses import replace
-
 import jax
 import numpy as np
 
@@ -30,15 +28,11 @@ def settled(loss: Loss, data: Data) -> tuple[Loss, LBFGS, Array]:
         whole = loss.objective.data
         sets, stride = np.asarray(whole.neighbors), max(len(data.y) // _SUBSET, 1)
         kept = np.arange(len(sets)) // solver.chunk(whole) % stride == 0  # whole chunks are skipped
-        subset = _with_data(loss, whole.unchecked(neighbors=jax.device_put(sets * kept[:, None])))
+        subset = loss.with_data(whole.unchecked(neighbors=jax.device_put(sets * kept[:, None])))
         search = run(LBFGS(), subset, Limits.of(space, 1e-3, 100), point)
         point, optimizer = search.point, LBFGS.continuing(search, stride)
         metric, before = solver.metric(model, space.params(point), data), metric
         if np.array_equal(metric, before):
             break
-        loss = _with_data(loss, at_capacity(solver.prepare(model, space.params(point), data)))
+        loss = loss.with_data(at_capacity(solver.prepare(model, space.params(point), data)))
     return loss, optimizer, point
-
-
-def _with_data(loss: Loss, data: Data) -> Loss:
-    return replace(loss, objective=replace(loss.objective, data=data))

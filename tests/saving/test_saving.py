@@ -1,0 +1,161 @@
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import oracles
+import pandas as pd
+import pytest
+from oracles import PARAMS, assert_close, flat, run_python
+
+import fvgp_jax as fv
+from fvgp_jax import kernels as k
+from fvgp_jax.ggmp import GGMP, hyperparameters
+from fvgp_jax.gp import GP, fvGP
+
+X, Y = oracles.problem(12)
+NEW = oracles.problem(3, seed=1)[0]
+
+
+def everything():
+    """One of each thing that can be saved. `version_1.npz` holds these and their `outputs`."""
+    data = fv.Data(
+        pd.DataFrame(X, columns=["a", "b"]), Y, noise_variance=0.01, valid=np.arange(12) != 2
+    )
+    kernel = k.Sum(
+        a=k.OnColumns(k.matern52, 1), b=k.Product(c=k.linear, d=k.NonStationary(bumps=2))
+    )
+    composed, line = fv.Model(kernel, fv.means.linear), np.linspace(0, 1, 30)
+    several = fv.Model(k.Coregional(2), fv.means.PerOutput(2), fv.noise.PerOutput(2))
+    outputs = fv.Data.from_outputs(X[:, 0], np.c_[Y, -Y])
+    values = np.random.default_rng(0).normal(line[:, None], 1, (30, 160)).clip(0)
+    gp = GP(2, X, Y, [1, 1, 1], normalize_y=True, args={"note": "kept", 3: [1.5]})
+    gp.train([[0.01, 10]] * 3, method="local")
+    grid = np.linspace(-5, 5, 30)
+    hps = hyperparameters([1], [[0, 1]], [[1, 1, 1, 0]], [[[0.01, 10]] * 3 + [[-5, 5]]])
+    ggmp = GGMP(X, [(grid, np.exp(-((grid - y) ** 2))) for y in Y], hps_obj=hps, likelihood_terms=1)
+    ggmp.initLikelihoods([Y], [0.5 + 0 * Y])
+    ggmp.initGPs()
+    return {
+        "posterior": fv.condition(composed, fv.init_params(composed, data), data),
+        "outputs": fv.condition(several, fv.init_params(several, outputs), outputs),
+        "vecchia": fv.condition(fv.Model(solver=fv.Vecchia(5)), PARAMS, data),
+        "fit": fv.fit(fv.Model(), data),
+        "samples": fv.Samples({"mean": X}, {"mean": Y[0]}, {"mean": Y[1]}, np.arange(2)),
+        "mixture": fv.fit_mixture(fv.Stations.from_groups(line, values), 2),
+        "vector": fv.VectorMixture(np.ones((1, 1)), np.ones((1, 1, 2)), np.eye(2)[None, None]),
+        "gp": gp,
+        "fvgp": fvGP(1, 1, 2, X[:, 0], np.c_[Y, -Y], [1, 1, 1]),
+        "ggmp": ggmp,
+    }
+
+
+def outputs(saved):
+    swapped = pd.DataFrame(NEW[:, ::-1], columns=["b", "a"])
+    dist = fv.predict_mixture(saved["mixture"], [0, 0.41])
+    return {
+        "posterior": fv.predict(saved["posterior"], swapped),
+        "outputs": fv.predict(saved["outputs"], [[0.3, 1]]),
+        "vecchia": fv.predict(saved["vecchia"], NEW),
+        "plain": [saved[name] for name in ("fit", "samples", "vector")],
+        "mixture": (dist.sf(0), dist.mean),
+        "gp": (saved["gp"].posterior_mean(NEW)["f(x)"], saved["gp"].variances, saved["gp"].args[3]),
+        "fvgp": (saved["fvgp"].posterior_mean([0.3, 1])["f(x)"], saved["fvgp"].output_num),
+        "ggmp": saved["ggmp"].posterior_variance(NEW),
+    }
+
+
+def test_everything_comes_back(tmp_path):
+    saved = everything()
+    fv.save(tmp_path / "all", saved)
+    loaded = fv.load(tmp_path / "all")
+    np.testing.assert_allclose(flat(outputs(loaded)), flat(outputs(saved)), rtol=1e-10)
+    assert loaded["posterior"].model == saved["posterior"].model
+    assert [path.name for path in tmp_path.iterdir()] == ["all"]
+
+
+def test_version_1_still_opens():
+    saved, expected = fv.load(Path(__file__).with_name("version_1.npz"))
+    np.testing.assert_allclose(flat(outputs(saved)), expected, rtol=1e-8)
+
+
+class Scale(NamedTuple):
+    factor: float
+
+
+def test_own_functions_and_structures_are_passed_again(tmp_path):
+    def stretch(x, params):
+        return params["scale"].factor * x
+
+    path, params = tmp_path / "post", PARAMS | {"scale": Scale(2.0)}
+    fv.save(path, fv.condition(fv.Model(features=stretch), params, fv.Data(X, Y)))
+    example = params | {"scale": Scale(0.0)}
+    got = fv.predict(fv.load(path, features=stretch, params=example), NEW).mean
+    assert_close(got, oracles.posterior(PARAMS, 2 * X, Y, 2 * NEW)[0])
+    with pytest.raises(TypeError, match=r"load\(path, features=...\)"):
+        fv.load(path)
+    with pytest.raises(TypeError, match="needs no kernel="):
+        fv.load(path, features=stretch, params=example, kernel=k.linear)
+    with pytest.raises(ValueError, match="the same functions"):
+        fv.load(path, features=lambda x, p: x, params=example)
+
+
+def test_damaged_foreign_and_newer_files(tmp_path):
+    path = tmp_path / "file.npz"
+    fv.save(path, {"x": X})
+    whole = path.read_bytes()
+    flipped = whole.replace(X.tobytes()[:8], bytes(8))
+    np.savez(path, header=np.array([print], object))
+    for content in (
+        b"",
+        b"x,y\n1,2\n",
+        whole[: len(whole) // 2],
+        flipped,
+        pickle.dumps(X),
+        path.read_bytes(),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="cut short or damaged"):
+            fv.load(path)
+    np.savez(
+        path,
+        header=np.frombuffer(json.dumps({"format": "fvgp_jax", "version": 2}).encode(), np.uint8),
+    )
+    with pytest.raises(ValueError, match="format version 2"):
+        fv.load(path)
+
+
+def test_a_failed_or_killed_save_leaves_the_earlier_file(tmp_path):
+    path = tmp_path / "file"
+    fv.save(path, [1, 2])
+    with pytest.raises(TypeError, match="A set cannot be saved"):
+        fv.save(path, [X, set()])
+    code = """
+import os, sys, numpy as np, fvgp_jax as fv
+write = np.lib.format.write_array
+def dying(file, array, **options):
+    write(file, array, **options)
+    if array.size > 1000:
+        os.kill(os.getpid(), 9)
+np.lib.format.write_array = dying
+fv.save(sys.argv[1], [np.ones(10**6), np.ones(5)])
+"""
+    assert subprocess.run([sys.executable, "-c", code, path]).returncode == -9
+    assert fv.load(path) == [1, 2]
+
+
+def test_a_pickled_posterior_stays_float64_in_a_new_process(tmp_path):
+    post = fv.condition(fv.Model(), PARAMS, fv.Data(X, Y))
+    (tmp_path / "post").write_bytes(pickle.dumps((post, NEW)))
+    code = """
+import pickle, sys, jax, fvgp_jax as fv
+post, x = pickle.load(open(sys.argv[1], "rb"))
+jax.config.update("jax_enable_x64", True)
+print(*fv.predict(post, x).mean.tolist())
+"""
+    got = np.array(run_python(code, tmp_path / "post").split(), float)
+    assert_close(got, jax.device_get(fv.predict(post, NEW).mean), 1e-13)
