@@ -147,10 +147,9 @@ class OnHost:
     ) -> np.ndarray:
         """The gradient of Σ weights · result in the hyperparameters, (H,)."""
         if self.gradient is not None:
-            slopes = (
-                _shaped(f"{self.name}_grad", s, inputs) for s in self.gradient(*inputs, h.copy())
-            )
-            return self._contracted(slopes, weights, len(h))
+            given = self.gradient(*inputs, h.copy())
+            shaped = (_shaped(f"{self.name}_grad", slope, inputs) for slope in given)
+            return self._contracted(shaped, weights, len(h))
         if autodiff:
             return np.asarray(jax.grad(lambda h: jnp.vdot(weights, self._call(inputs, h)))(h))
         slopes = partial_differences(partial(self._call, inputs), h, 1e-4)

@@ -18,7 +18,12 @@ def strongest_period(
     """The period in [low, high] of the `rank`-th peak, and the span of x. All inputs are (N,)."""
     span = jnp.where(jnp.ptp(x) > 0, jnp.ptp(x), 1)
     position = (x - x.min()) / span
-    cycles, power = _lomb_scargle(position, _detrended(position, y, valid), valid)
+    y = _unexplained(jnp.vander(2 * position - 1, 3), y - y[jnp.argmax(valid)], valid)
+    cycles, power = _lomb_scargle(position, y, valid)
+
+    def without_sine(y: Array, index: Array) -> Array:
+        phase = 2 * jnp.pi * cycles[index] * position
+        return _unexplained(jnp.stack([jnp.sin(phase), jnp.cos(phase)], axis=1), y, valid)
 
     # Past the Nyquist frequency of the typical spacing every peak has an alias just as high.
     gaps = jnp.diff(jnp.sort(position), append=1.0)
@@ -26,25 +31,27 @@ def strongest_period(
     wanted = (cycles >= span / high) & (cycles <= span / low)
     resolved = wanted & (cycles >= 1) & (cycles <= nyquist)
     allowed = jnp.where(resolved.any(), resolved, wanted)
-    noise = jnp.sum(power * allowed) / allowed.sum()
 
     power = jnp.where(allowed, power, 0)
     for _ in range(rank + 1):
         peak = jnp.argmax(power)
         # A cycle that is not a sine may be strongest at a harmonic: prefer a real fundamental.
-        significant = jnp.maximum(0.05 * power[peak], 10 * noise)
+        # It is judged without that harmonic, which uneven sampling leaks to all frequencies.
+        rest = without_sine(y, peak)
+        significant = jnp.maximum(0.05 * (y @ y - rest @ rest), 20 * rest @ rest / valid.sum())
         for candidate in ((peak + 1) // 2, (peak + 1) // 3):
-            real = (power[candidate] > significant) & (cycles[candidate] >= 2)
+            gain = rest @ rest - jnp.sum(without_sine(rest, candidate) ** 2)
+            real = (gain > significant) & (power[candidate] > 0) & (cycles[candidate] >= 2)
             peak = jnp.where(real, candidate, peak)
         harmonic = cycles / jnp.maximum(cycles[peak], 1)
         power = jnp.where(jnp.abs(harmonic - harmonic.round()) * cycles[peak] < 1, 0, power)
     return jnp.clip(span / jnp.maximum(cycles[peak], 1 / _OVERSAMPLING), low, high), span
 
 
-def _detrended(position: Array, y: Array, valid: Array) -> Array:
-    basis = jnp.vander(2 * position - 1, 3) * valid[:, None]
-    y = jnp.where(valid, y - y[jnp.argmax(valid)], 0)
-    ridge = 1e-6 * jnp.eye(3, dtype=y.dtype)
+def _unexplained(basis: Array, y: Array, valid: Array) -> Array:
+    """The residual of least squares on the columns of `basis`, (N, B); 0 in masked rows."""
+    basis, y = basis * valid[:, None], jnp.where(valid, y, 0)
+    ridge = 1e-6 * jnp.eye(basis.shape[1], dtype=y.dtype)
     return y - basis @ jnp.linalg.solve(basis.T @ basis + ridge, basis.T @ y)
 
 

@@ -52,7 +52,7 @@ def starting_fields(
     stations: Stations, moments: Moments, components: int, start: Start
 ) -> tuple[Array, Array]:
     """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture."""
-    base, unit = _spread_out(moments, components, start)
+    base, unit = _spread_out(moments, components, start, _principal_axes(stations))
     xp, valid = namespace(base, start), on_host(stations.valid)
     is_weight = np.arange(base.shape[-1]) == 0
     freedom = xp.where(is_weight, start.weight_freedom, start.shape_freedom).astype(base.dtype)
@@ -69,7 +69,18 @@ def starting_fields(
     return repeat(range(20), step, (base, 0 * base), traced=is_traced(base))
 
 
-def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array, Array]:
+def _principal_axes(stations: Stations) -> Array:
+    """Of the pooled standardised values, as rows, longest first: (P, P). Modes lie along them."""
+    _, values, weights = on_host(stations.points)
+    xp, p = namespace(values), values.shape[1]
+    if p == 1:
+        return np.ones((1, 1), values.dtype)
+    covariance = xp.einsum("riw,rjw,rw->ij", values, values, weights / weights.sum())
+    spectrum, axes = xp.linalg.eigh(covariance)
+    return (axes * xp.where(axes[:1] < 0, -1, 1) * abs(spectrum[None]) ** 0.5).T[::-1]
+
+
+def _spread_out(moments: Moments, components: int, start: Start, axes: Array) -> tuple[Array, Array]:
     """Components at the quantiles of a normal distribution, and the unit of each field."""
     count, mean, variance = moments
     xp, p = namespace(moments, start), mean.shape[1]
@@ -80,7 +91,8 @@ def _spread_out(moments: Moments, components: int, start: Start) -> tuple[Array,
     strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
     levels = (np.arange(components)[:, None] + 0.5) * strides % 1
     places = np.vectorize(NormalDist().inv_cdf)(levels)
-    means = (trust * mean)[:, None] + std * (places - places.mean(axis=0)).astype(mean.dtype)[None]
+    places = (places - places.mean(axis=0)).astype(mean.dtype) @ axes
+    means = (trust * mean)[:, None] + std * places[None]
     rows, columns = np.tril_indices(p, -1)
     ratio = std[..., rows] / std[..., columns]
     log_variance = 2 * xp.log(std * components ** (-0.7 / p))
@@ -97,7 +109,7 @@ def station_mixtures(
     """
     size = len(stations.x)
     stations, moments, centre, scale = standardised(stations.at_capacity())
-    fields, _ = _spread_out(moments, len(weights), MOVING)
+    fields, _ = _spread_out(moments, len(weights), MOVING, _principal_axes(stations))
     fields[..., 0], fields[:size, :, 1] = np.log(weights + 1e-12), (means - centre) / scale
     stations = jax.device_put(stations)
     for _ in range(60):

@@ -17,26 +17,24 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
 
     @search.def_vmap
     def search_many(count: int, batched: PyTree, *args: PyTree) -> tuple[Outcome, Outcome]:
-        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        return _minimize_many(optimizer, count, axes, args), Outcome(True, True, True, True)
+        return _minimize_many(optimizer, count, tuple(batched), args), Outcome(True, True, True, True)
 
     return search(loss, limits, start)
 
 
-def _minimize_many(optimizer: Optimizer, count: int, axes: PyTree, args: PyTree) -> Outcome:
+def _minimize_many(optimizer: Optimizer, count: int, batched: PyTree, args: PyTree) -> Outcome:
     """Step a few running members at a time; one that stops gives its slot to the next in line."""
 
     def members(index: Array) -> PyTree:
-        pairs = zip(jax.tree.leaves(args), jax.tree.leaves(axes, lambda a: a is None), strict=True)
-        picked = [leaf if axis is None else leaf[index] for leaf, axis in pairs]
-        return jax.tree.unflatten(jax.tree.structure(args), picked)
+        return jax.tree.map(lambda leaf, own: leaf[index] if own else leaf, args, batched)
 
     def first(i: Array) -> Search:
         _, limits, start = members(i)
         return optimizer.start(limits.clip(start))
 
     def step(i: Array, search: Search) -> Search:
-        return optimizer.step(*members(i)[:2], search)
+        loss, limits, _ = members(i)
+        return optimizer.step(loss, limits, search)
 
     slots = count
     if jax.default_backend() == "cpu":

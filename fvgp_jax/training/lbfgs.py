@@ -74,9 +74,10 @@ def advance(search: Search, loss: Array, gradient: Array, limits: Limits) -> Sea
     (line, rounding), move = search.memory, search.trial - search.point
     slope, change = search.gradient @ move, loss - search.loss
 
-    # Over a short move the gradients fix the change, so any excess is the loss's rounding error.
+    # Over a short move the gradients fix the change. If it is far off, the loss's rounding rules.
     excess = abs(change - (slope + gradient @ move) / 2)
     short = (abs(move).max(initial=0) < 1e-3) & xp.isfinite(excess)
+    excess = excess * (excess > 0.05 * (abs(slope) + abs(gradient @ move)))
     rounding = xp.where(short, xp.maximum(excess, rounding / 2), rounding)
     exhausted = ~better & (abs(slope) < 1e-2 * limits.tolerance + rounding)
     at_noise_floor = exhausted & (line.promised < 10 * limits.tolerance + 100 * rounding)

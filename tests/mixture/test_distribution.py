@@ -26,7 +26,7 @@ def test_matches_scipy():
     assert_close(FREE.mean, (W * MEANS).sum(axis=1), 1e-12)
     assert_close(FREE.variance, (W * (STDS**2 + MEANS**2)).sum(axis=1) - FREE.mean**2, 1e-12)
     y = np.array([0.7, 4.5])
-    assert_close(FREE.crps(y), scoringrules.crps_mixnorm(y, MEANS, STDS, W, backend="numpy"), 1e-10)
+    assert_close(FREE.crps(y), scoringrules.crps_mixnorm(y, MEANS, STDS, W), 1e-10)
     np.testing.assert_array_equal(FREE.cdf([[-np.inf], [np.inf]]), [[0, 0], [1, 1]])
 
 

@@ -29,9 +29,9 @@ def test_scores_match_scoringrules():
     for i, y in enumerate(samples):
         mixture = [np.tile(a, (len(y), 1)) for a in (MEANS, STDS, W)]
         assert_close(
-            scores.log_loss[i], scoringrules.logs_mixnorm(y, *mixture, backend="numpy").mean()
+            scores.log_loss[i], scoringrules.logs_mixnorm(y, *mixture).mean()
         )
-        assert_close(scores.crps[i], scoringrules.crps_mixnorm(y, *mixture, backend="numpy").mean())
+        assert_close(scores.crps[i], scoringrules.crps_mixnorm(y, *mixture).mean())
     assert_close(
         scores.coverage(0.5), np.mean([np.mean(np.abs(cdf(y) - 0.5) < 0.25) for y in samples])
     )

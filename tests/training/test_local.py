@@ -5,7 +5,7 @@ import optax
 import oracles
 import pytest
 from oracles import assert_close, differences, flat
-from scipy.optimize import minimize
+from scipy.optimize import minimize, root
 
 import fvgp_jax as fv
 
@@ -191,17 +191,37 @@ def test_ragged_batches_match_lone_fits_and_a_bad_member_spoils_no_other():
 
 
 def test_gradient_through_a_fit_with_a_frozen_and_a_bound_parameter():
-    def summary(inputs):
-        shift, mean, floor, rate = inputs
+    def problem(inputs):
+        shift, _, _, rate = inputs
         model = fv.Model(features=lambda x, p: jnp.sin(rate * x))
-        data = fv.Data(X, Y + shift * X[:, 0] ** 2)
-        bounds = {"noise_variance": fv.Bounds(floor, 1.0)}
-        found = fv.fit(model, data, fixed={"mean": mean}, bounds=bounds, tolerance=1e-12)
-        params = found.params
-        return jnp.array([params["lengthscale"][0], params["variance"], found.log_likelihood])
+        return model, fv.Data(X, Y + shift * X[:, 0] ** 2)
 
-    at = jnp.array([0.3, 0.2, 0.05, 0.8])
-    both = jax.jit(lambda inputs: (summary(inputs), jax.jacrev(summary)(inputs)))
-    np.testing.assert_allclose(
-        both(at)[1].T, differences(lambda a: both(a)[0], at, 2e-3), rtol=1e-4
-    )
+    def summary(inputs):
+        options = {"fixed": {"mean": inputs[1]}, "bounds": {"noise_variance": fv.Bounds(inputs[2], 1)}}
+        found = fv.fit(*problem(inputs), **options, tolerance=1e-12)
+        values = jnp.r_[found.params["lengthscale"], found.params["variance"], found.log_likelihood]
+        return values, values
+
+    @jax.jit
+    @jax.value_and_grad
+    def likelihood(free, inputs):
+        model, data = problem(inputs)
+        params = {"lengthscale": free[:2], "variance": free[2]}
+        params |= {"mean": inputs[1], "noise_variance": inputs[2]}
+        return fv.log_likelihood(model, params, data)
+
+    def optimum(inputs):  # a root of the gradient is far sharper than a maximum of the value
+        free = root(lambda free: likelihood(free, inputs)[1], found[:3], tol=1e-12).x
+        return np.r_[free, likelihood(free, inputs)[0]]
+
+    at = np.array([0.3, 0.2, 0.05, 0.8])
+    slopes, found = jax.jit(jax.jacrev(summary, has_aux=True))(at)
+    np.testing.assert_allclose(slopes.T, differences(optimum, at), rtol=1e-4)
+
+
+def test_a_stiff_direction_is_not_taken_for_rounding_noise():
+    x, y, _ = oracles.periodic_series(1)
+    start = {"variance": 0.4675, "lengthscale": 0.9367, "period": 3.69388, "noise_variance": 0.0234}
+    model = fv.Model(lambda *args: fv.kernels.periodic(*args), fv.means.zero)  # without defaults
+    found = fv.fit(model, fv.Data(x, y), params=start)
+    assert found.converged and found.log_likelihood > 11.824
