@@ -51,6 +51,16 @@ def timed(call, seconds=1.5, least=2):
     return {"first": first, "later": statistics.median(later), "result": result}
 
 
+def require_same(result, expected, name):
+    """Two libraries computed the same thing. NaN marks a part that `result` does not have."""
+    got, expected = (
+        np.concatenate([np.ravel(part) for part in r]) if isinstance(r, tuple) else np.ravel(r)
+        for r in (result, expected)
+    )
+    slack = 1e-4 * np.abs(expected) + 1e-5 * np.median(np.abs(expected))
+    assert not (np.abs(got - expected) > slack).any(), f"{name} differs: {got} against {expected}"
+
+
 def arguments(description, *, data=False, **options):
     """Parse the command line: an optional data folder, and list-valued options with defaults."""
     parser = argparse.ArgumentParser(description=description)

@@ -77,6 +77,6 @@ class JointEM:
         moved, smoothed = self.smoother.smooth(member.next_learners, observed, *schedule)
         # EM creeps. Every other round overshoots, and the next one repairs what went too far.
         leaps = (age > 3) & (age < self.rounds - 4) & (age % 2 == 1)
-        leap = smoothed.value + 1.5 * (smoothed.value - member.smoothed.value)
+        leap = smoothed.value + 3 * (smoothed.value - member.smoothed.value)
         smoothed = smoothed._replace(value=select(leaps, leap, smoothed.value))
         return Member(member.next_learners, moved, observed, smoothed, typical)

@@ -66,7 +66,7 @@ def starting_fields(
         own = freedom[None, None] * precision
         return base + unit * (common + own * (values - common)), unit**2 * own * noise
 
-    return repeat(range(20), step, (base, 0 * base), traced=is_traced(base))
+    return repeat(range(40), step, (base, 0 * base), traced=is_traced(base))
 
 
 def _principal_axes(stations: Stations) -> Array:
@@ -80,7 +80,9 @@ def _principal_axes(stations: Stations) -> Array:
     return (axes * xp.where(axes[:1] < 0, -1, 1) * abs(spectrum[None]) ** 0.5).T[::-1]
 
 
-def _spread_out(moments: Moments, components: int, start: Start, axes: Array) -> tuple[Array, Array]:
+def _spread_out(
+    moments: Moments, components: int, start: Start, axes: Array
+) -> tuple[Array, Array]:
     """Components at the quantiles of a normal distribution, and the unit of each field."""
     count, mean, variance = moments
     xp, p = namespace(moments, start), mean.shape[1]

@@ -17,7 +17,9 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
 
     @search.def_vmap
     def search_many(count: int, batched: PyTree, *args: PyTree) -> tuple[Outcome, Outcome]:
-        return _minimize_many(optimizer, count, tuple(batched), args), Outcome(True, True, True, True)
+        return _minimize_many(optimizer, count, tuple(batched), args), Outcome(
+            True, True, True, True
+        )
 
     return search(loss, limits, start)
 

@@ -17,7 +17,6 @@ from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import (
     Array,
     PyTree,
-    hoist,
     is_traced,
     namespace,
     on_host,
@@ -149,7 +148,11 @@ class Loss:
 
     def is_traced(self) -> bool:
         """Whether the loss holds traced values, or its functions close over some."""
-        return is_traced(self) or is_traced(hoist(lambda: self.with_gradient(self.space.lower))[1])
+        if is_traced(self):
+            return True
+        # jit turns such values into further arguments. Training is about to need this trace.
+        args = self, self.space.lower
+        return len(value_and_gradient.trace(*args).jaxpr.in_avals) > len(jax.tree.leaves(args))
 
 
 @jax.jit

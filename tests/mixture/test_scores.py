@@ -28,9 +28,7 @@ def test_scores_match_scoringrules():
     scores = fv.score_mixture(twice(), fv.Stations.from_groups([0, 1], samples, resolution=0))
     for i, y in enumerate(samples):
         mixture = [np.tile(a, (len(y), 1)) for a in (MEANS, STDS, W)]
-        assert_close(
-            scores.log_loss[i], scoringrules.logs_mixnorm(y, *mixture).mean()
-        )
+        assert_close(scores.log_loss[i], scoringrules.logs_mixnorm(y, *mixture).mean())
         assert_close(scores.crps[i], scoringrules.crps_mixnorm(y, *mixture).mean())
     assert_close(
         scores.coverage(0.5), np.mean([np.mean(np.abs(cdf(y) - 0.5) < 0.25) for y in samples])

@@ -104,7 +104,9 @@ def test_mixtures_and_chains_run_on_it():
     np.testing.assert_allclose(
         np.sort(dist.component_means), np.sin(6 * NEW[:, :1]) + [-2, 2], atol=0.12
     )
-    np.testing.assert_allclose(dist.component_variances**0.5, exact.component_variances**0.5, rtol=0.15)
+    np.testing.assert_allclose(
+        dist.component_variances**0.5, exact.component_variances**0.5, rtol=0.15
+    )
 
     fixed = {name: value for name, value in PARAMS.items() if name != "mean"}
     draws = fv.sample_params(jax.random.key(0), FEW, fv.Data(X, Y), fixed=fixed).params["mean"]

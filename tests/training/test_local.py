@@ -197,7 +197,10 @@ def test_gradient_through_a_fit_with_a_frozen_and_a_bound_parameter():
         return model, fv.Data(X, Y + shift * X[:, 0] ** 2)
 
     def summary(inputs):
-        options = {"fixed": {"mean": inputs[1]}, "bounds": {"noise_variance": fv.Bounds(inputs[2], 1)}}
+        options = {
+            "fixed": {"mean": inputs[1]},
+            "bounds": {"noise_variance": fv.Bounds(inputs[2], 1)},
+        }
         found = fv.fit(*problem(inputs), **options, tolerance=1e-12)
         values = jnp.r_[found.params["lengthscale"], found.params["variance"], found.log_likelihood]
         return values, values

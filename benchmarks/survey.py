@@ -1,0 +1,122 @@
+"""Every feature of exact regression, through each interface, beside the fastest peer that has it.
+
+Calls inside jit meet all peers. Plain calls and the class, which convert and check NumPy input each
+time, meet the peers that do not need jit. Each of our rows comes from a new process.
+"""
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from benchmarks.harness import arguments, digits, header, isolated, require_same, row, timed
+from benchmarks.libraries import Problem
+from benchmarks.libraries.ours import Class, Functions, Jitted
+from benchmarks.libraries.peers import PEERS, Lapack
+
+# name: (method, kernel, number of new points)
+FEATURES = {
+    "likelihood": ("likelihood", "matern", 0),
+    "gradient": ("gradient", "matern", 0),
+    "gradient, sum kernel": ("gradient", "sum", 0),
+    "gradient, own kernel": ("gradient", "own", 0),
+    "fit": ("fit", "matern", 0),
+    "condition": ("condition", "matern", 0),
+    "predict 1": ("predict", "matern", 1),
+    "predict 1,000": ("predict", "matern", 1000),
+    "predict 100,000": ("predict", "matern", 100_000),
+    "mean's slope at 100": ("mean_gradient", "matern", 100),
+    "covariance of 300": ("covariance", "matern", 300),
+    "10 draws at 300": ("sample", "matern", 300),
+    "leave one out": ("leave_one_out", "matern", 0),
+    "append 1, predict 1": ("append", "matern", 1),
+}
+INTERFACES = {"jit": Jitted, "plain": Functions, "class": Class}
+KERNELS = {"sum": {"jit", "gpytorch", "gpjax", "tinygp", "sklearn"}, "own": {"jit", "tinygp"}}
+LIBRARIES = INTERFACES | PEERS | {"lapack": Lapack}
+
+
+def applies(library, feature, size):
+    method, kernel, count = FEATURES[feature]
+    # These take peers minutes. `fit` and `likelihood` time the large sizes.
+    slow = size > 1000 and (
+        count > 1000 or method == "fit" or method == "gradient" and library == "fvgp"
+    )
+    return (
+        hasattr(LIBRARIES[library], method)
+        and library in KERNELS.get(kernel, LIBRARIES)
+        and not slow
+    )
+
+
+def measure(library, feature, size, dimension):
+    method, kernel, count = FEATURES[feature]
+    problem = Problem.of(size, dimension, kernel)
+    call = getattr(LIBRARIES[library](problem), method)(*[problem.points(count)][: count > 0])
+    return timed(call, seconds=0.3)
+
+
+def measure_peer(library, features, *shape):
+    """Each feature with one BLAS thread or with all, whichever is faster."""
+
+    def with_threads(feature, threads):
+        with threadpool_limits(threads):
+            return measure(library, feature, *shape)
+
+    tries = {name: [with_threads(name, threads) for threads in (1, None)] for name in features}
+    return {name: min(both, key=lambda r: r["later"]) for name, both in tries.items()}
+
+
+def check(feature, result, expected, library):
+    method = FEATURES[feature][0]
+    if method == "fit":
+        assert expected > result - 0.01, f"{library} fits better: {result} against {expected}"
+    elif method == "sample":  # other random numbers
+        assert np.shape(result) == np.shape(expected) and np.isfinite(result).all()
+    else:
+        require_same(result, expected, f"{library}, {feature}")
+
+
+def survey(features, peers, size, dimension):
+    theirs = {
+        peer: isolated(
+            measure_peer, peer, [f for f in features if applies(peer, f, size)], size, dimension
+        )
+        for peer in (*peers, "lapack")
+    }
+    columns = "ms", "fastest peer", "its ms", "speed-up", "LAPACK, ms", "first, s", "peak GB"
+    header(f"N = {size:,}, D = {dimension}", "interface", *columns)
+    for feature in features:
+        rivals = {peer: theirs[peer][feature] for peer in peers if feature in theirs[peer]}
+        floor = theirs["lapack"].get(feature)
+        ours = {
+            name: isolated(measure, name, feature, size, dimension)
+            for name in INTERFACES
+            if applies(name, feature, size)
+        }
+        for library, other in (rivals | ours).items():
+            check(feature, other["result"], ours["jit"]["result"], library)
+        for name, result in ours.items():
+            met = [p for p in rivals if name == "jit" or p not in ("tinygp", "gpjax")]
+            best = min(met, key=lambda peer: rivals[peer]["later"], default="")
+            seconds = rivals[best]["later"] if best else np.nan
+            row(
+                feature,
+                name,
+                digits(1e3 * result["later"]),
+                best,
+                digits(1e3 * seconds),
+                f"{seconds / result['later']:.1f}x",
+                digits(1e3 * floor["later"]) if floor else "",
+                f"{result['first']:.2f}",
+                f"{result['peak_gb']:.2f}",
+            )
+
+
+def main():
+    shapes = ["30x1", "300x5", "300x30", "3000x5"]
+    args = arguments(__doc__, shapes=shapes, features=list(FEATURES), peers=list(PEERS))
+    for shape in args.shapes:
+        survey(args.features, args.peers, *map(int, shape.split("x")))
+
+
+if __name__ == "__main__":
+    main()
