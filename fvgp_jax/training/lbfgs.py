@@ -79,7 +79,8 @@ def advance(search: Search, loss: Array, gradient: Array, limits: Limits) -> Sea
     short = (abs(move).max(initial=0) < 1e-3) & xp.isfinite(excess)
     excess = excess * (excess > 0.05 * (abs(slope) + abs(gradient @ move)))
     rounding = xp.where(short, xp.maximum(excess, rounding / 2), rounding)
-    exhausted = ~better & (abs(slope) < 1e-2 * limits.tolerance + rounding)
+    overshot = (gradient @ move > 0) & (excess == 0)  # a sharp optimum: a shorter step will gain
+    exhausted = ~better & ~overshot & (abs(slope) < 1e-2 * limits.tolerance + rounding)
     at_noise_floor = exhausted & (line.promised < 10 * limits.tolerance + 100 * rounding)
     stalled = exhausted & (on_host(line.curvature.count) <= 1)  # else forget, and try again
 
