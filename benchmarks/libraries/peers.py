@@ -245,7 +245,7 @@ class Fvgp(Class):
 
     def predict(self, points):
         gp = self.build()
-        return in_blocks(lambda x: np.array(self.moments(gp, x)), points)
+        return in_blocks(lambda x: np.array([*map(np.ravel, self.moments(gp, x))]), points)
 
     def append(self, points):
         gp, noise = self.build(), self.problem.theta[1:2]
