@@ -6,7 +6,7 @@ from typing import TypeVar
 import jax
 
 from fvgp_jax.padding import pad_rows
-from fvgp_jax.tracing import Array, PyTree, is_traced, map_rows, on_host, placed_like
+from fvgp_jax.tracing import Array, PyTree, is_traced, map_rows, on_host, placed_like, take
 
 T = TypeVar("T")
 
@@ -14,6 +14,9 @@ T = TypeVar("T")
 def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, traced: bool) -> T:
     """`function(rows)` in blocks of `size`, for a function that treats each row on its own."""
     count = len(jax.tree.leaves(rows)[0])
+    if count <= size and not traced:
+        block = jax.tree.map(lambda a: pad_rows(a, size, repeat=True), rows)
+        return take(function(block), slice(count))
     padded = -(-count // size) * size
     blocks = jax.tree.map(
         lambda a: pad_rows(a, padded, repeat=True).reshape(padded // size, size, *a.shape[1:]), rows
@@ -40,12 +43,9 @@ def map_points(function: Callable[[Array], T], x: Array, width: int, context: Py
         shapes = jax.eval_shape(function, jax.ShapeDtypeStruct((1, *x.shape[1:]), x.dtype))
         return jax.tree.map(lambda s: jax.numpy.zeros((0, *s.shape[1:]), s.dtype), shapes)
     size = block_size(len(x), width)
-    if not is_traced(x, context):
-        result = map_blocks(function, x, size, traced=False)
-        return result if is_traced(result) else placed_like(result, context)
-    # With a checkpoint, a gradient recomputes each block and stores none.
-    return (
-        function(x)
-        if len(x) <= size
-        else map_blocks(jax.checkpoint(function), x, size, traced=True)
-    )
+    if is_traced(x, context):  # with a checkpoint, a gradient recomputes each block and stores none
+        few = len(x) <= size
+        return function(x) if few else map_blocks(jax.checkpoint(function), x, size, traced=True)
+    if len(x) == size:
+        return function(x)
+    return placed_like(map_blocks(function, x, size, traced=False), context)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.tree_util import GetAttrKey
 
 from fvgp_jax import inputs
 from fvgp_jax.padding import capacity, pad_rows
@@ -12,9 +13,9 @@ from fvgp_jax.tracing import (
     Array,
     PyTree,
     as_numpy_state,
+    following,
     is_traced,
     namespace,
-    placed_like,
     stack_trees,
 )
 
@@ -83,9 +84,11 @@ class Data:
 
     __getstate__ = as_numpy_state
 
+    def tree_flatten(self) -> tuple[tuple[Array, ...], inputs.Columns]:
+        return (self.x, self.y, self.noise_variance, self.valid, self.neighbors), self.columns
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
-        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _LEAVES]
-        return leaves, self.columns
+        return [(GetAttrKey(name), getattr(self, name)) for name in _LEAVES], self.columns
 
     @classmethod
     def tree_unflatten(cls, columns: inputs.Columns, leaves: Sequence[Array]) -> "Data":
@@ -139,7 +142,7 @@ def at_capacity(data: Data, *context: PyTree) -> Data:
     data = data.unchecked(columns=None)
     if is_traced(data, context):
         return data
-    return placed_like(data.padded(capacity(len(data.y))), data)
+    return following(data.padded(capacity(len(data.y))), data)
 
 
 def require_alike(datasets: Sequence[Data]) -> list[Data]:

@@ -138,16 +138,15 @@ def as_mask(valid: Any, x: Array) -> Array:
 
 
 def _refuse_rows(bad: np.ndarray, valid: Array, message: str) -> None:
-    if bad.any():
-        rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1) & np.asarray(valid))
-        if rows.size:
-            more = f" (and {rows.size - 1} more)" if rows.size > 1 else ""
-            raise ValueError(message.format(row=f"row {rows[0]}{more}"))
+    rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1) & np.asarray(valid))
+    if rows.size:
+        more = f" (and {rows.size - 1} more)" if rows.size > 1 else ""
+        raise ValueError(message.format(row=f"row {rows[0]}{more}"))
 
 
 def require_finite(array: Array, name: str, valid: Array = True, cure: str = "") -> None:
     """Refuse NaN and infinity in the valid rows, if the values are concrete."""
-    if not is_traced(array, valid):
+    if not is_traced(array, valid) and not np.isfinite(array).all():
         cure = cure or f"Remove it, or mask it with valid=, as in valid=np.isfinite({name})."
         message = f"{name} is NaN or infinite in {{row}}. {cure}"
         _refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
@@ -156,9 +155,8 @@ def require_finite(array: Array, name: str, valid: Array = True, cure: str = "")
 def require_non_negative(array: Array, name: str, valid: Array = True) -> None:
     """Refuse negative and non-finite entries in the valid rows, if the values are concrete."""
     require_finite(array, name, valid, "Pass a finite value, or remove that row.")
-    if not is_traced(array, valid):
-        message = f"{name} is negative in {{row}}. Pass zero or more."
-        _refuse_rows(np.atleast_1d(array) < 0, valid, message)
+    if not is_traced(array, valid) and (negative := np.atleast_1d(array) < 0).any():
+        _refuse_rows(negative, valid, f"{name} is negative in {{row}}. Pass zero or more.")
 
 
 def require_same_order(**tables: Any) -> None:

@@ -1,6 +1,10 @@
 """Eager calls pad their inputs to a few fixed sizes, so that nearby sizes share compiled code."""
 
-from fvgp_jax.tracing import Array, namespace, on_host
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax.tracing import Array
 
 
 def capacity(size: int) -> int:
@@ -13,9 +17,13 @@ def capacity(size: int) -> int:
 
 def pad_rows(array: Array, size: int, *, repeat: bool = False) -> Array:
     """Lengthen the leading axis to `size` with zeros, or by repeating the last row."""
-    array = on_host(array)
-    if len(array) == size:
+    count, repeat = len(array), repeat and len(array) > 0
+    if isinstance(array, jax.core.Tracer):
+        widths = [(0, size - count)] + [(0, 0)] * (array.ndim - 1)
+        return array if count == size else jnp.pad(array, widths, "edge" if repeat else "constant")
+    array = np.asarray(array)
+    if count == size:
         return array
-    xp = namespace(array)
-    filler = array[-1:] if repeat and len(array) else xp.zeros((1, *array.shape[1:]), array.dtype)
-    return xp.concatenate([array, xp.repeat(filler, size - len(array), axis=0)])
+    padded = np.empty((size, *array.shape[1:]), array.dtype)
+    padded[:count], padded[count:] = array, array[-1] if repeat else 0
+    return padded

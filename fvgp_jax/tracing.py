@@ -7,6 +7,8 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
+from jax.tree_util import tree_leaves
 
 Array: TypeAlias = Any  # a JAX array, a tracer, or a NumPy array
 PyTree: TypeAlias = Any
@@ -29,26 +31,37 @@ def pytree(cls: type[T]) -> type[T]:
 
 def is_traced(*trees: PyTree) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be read now."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(isinstance(leaf, Tracer) for leaf in tree_leaves(trees))
 
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`, which compiles nothing."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in tree_leaves(trees)) else np
 
 
 def on_host(tree: T) -> T:
     """The tree with every concrete leaf as a NumPy array."""
-    return jax.tree.map(lambda a: a if isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    return structure.unflatten([a if isinstance(a, Tracer) else np.asarray(a) for a in leaves])
+
+
+def _device_of(source: PyTree) -> Any:
+    """The one device that the user put `source` on, or None."""
+    for leaf in tree_leaves(source):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
+            devices = leaf.devices()
+            return next(iter(devices)) if len(devices) == 1 else None
+    return None
 
 
 def placed_like(tree: T, source: PyTree) -> T:
-    """The tree as JAX arrays, on the device that `source` was put on (else the default one)."""
-    for leaf in jax.tree.leaves(source):
-        if isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed:
-            devices = leaf.devices()
-            return jax.device_put(tree, next(iter(devices)) if len(devices) == 1 else None)
-    return jax.device_put(tree)
+    """A result as JAX arrays, on the device that `source` was put on (else the default one)."""
+    return tree if is_traced(tree) else jax.device_put(tree, _device_of(source))
+
+
+def following(tree: T, source: PyTree) -> T:
+    """Arguments for compiled code, moved only if `source` was: jit takes NumPy arrays faster."""
+    return tree if _device_of(source) is None else placed_like(tree, source)
 
 
 def stack_trees(trees: list[T]) -> T:

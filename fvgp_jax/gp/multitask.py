@@ -7,8 +7,9 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
+from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.single_task import GP
-from fvgp_jax.gp.state import refusing_4x, scoped
+from fvgp_jax.gp.state import scoped
 
 
 class fvGP(GP):

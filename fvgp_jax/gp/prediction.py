@@ -22,7 +22,7 @@ TRIAL_NOISE: contextvars.ContextVar[Any] = contextvars.ContextVar("trial_noise",
 
 
 def _shift(factor: dense.Factor, cross: Array) -> Array:
-    return dense.moments(factor, cross, cross[:, 0])[0]
+    return cross @ factor.weights
 
 
 def _variance(factor: dense.Factor, cross: Array, prior: Array) -> Array:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax import means
@@ -23,6 +24,14 @@ _factorize = jax.jit(dense.factorize)
 _log_density = jax.jit(dense.log_density)
 _log_density_and_gradient = jax.jit(dense.log_density_and_gradient)
 _hessian = jax.jit(lambda objective, params: jax.hessian(objective)(params)["h"]["h"])
+
+
+@jax.jit
+def _extend(
+    factor: dense.Factor, residual: Array, cross: Array, more: dense.System, at: Array
+) -> dense.Factor:
+    white = dense.whiten(factor.upper, jnp.where(factor.valid, residual, 0))  # the mean has moved
+    return dense.extend(factor._replace(white=white, inverse=None), cross, more, at)
 
 
 def _noise_level(x: Array, params: Params) -> Array:
@@ -49,7 +58,7 @@ class Problem:
             return None
         data = self.data if self.mean else self.data.unchecked(y=self.data.y - self.data.y.mean())
         model = Model(self.kernel, self.mean or means.zero, _noise_level)
-        return Objective(model, None, at_capacity(data))
+        return Objective(model, None, jax.device_put(at_capacity(data)))
 
     def mean_at(self, x: np.ndarray, h: Array, size: int, move: Array = None) -> np.ndarray:
         """The prior mean, padded to (size,), or its derivative as the points move."""
@@ -65,6 +74,16 @@ class Problem:
         y, known, valid = (pad_rows(a, size) for a in jax.tree.leaves(self.data)[1:])
         matrix = self.kernel.value((x, x), h, (size, size))
         return dense.System((matrix,), known + params["noise"], y - self.mean_at(x, h, size), valid)
+
+    def extended(self, factor: dense.Factor, start: int, params: Params) -> dense.Factor:
+        """The factorisation, in O(N² M), given that of all but the M rows from `start` on."""
+        data, h, size = self.data, params["h"], capacity(len(self.data.y))
+        new = slice(start, len(data.y))
+        residual = pad_rows(data.y, size) - self.mean_at(data.x, h, size)
+        cross = np.asarray(self.kernel.value((data.x[new], data.x), h, (new.stop - start, size)))
+        noise = data.noise_variance[new] + params["noise"]
+        more = dense.System((cross[:, new],), noise, residual[new], data.valid[new])
+        return _extend(dense.enlarged(factor, size), residual, cross, more, start)
 
     def probe(self, h: Array) -> np.ndarray:
         """What the host functions return now: the mean, and a few rows of the kernel's matrix."""
@@ -131,7 +150,7 @@ class Problem:
     def loss(self, space: Space, *, traced: bool = False) -> Loss:
         """What optimisers minimise. With `traced`, in a form that JAX can trace."""
         if self.objective:
-            return Loss(self.objective, jax.device_put(space))
+            return Loss(self.objective, space)
         return (
             Loss(self._traced(space.params(0 * space.start)["h"]), space)
             if traced

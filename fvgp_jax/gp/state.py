@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -11,24 +11,13 @@ import numpy as np
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
 from fvgp_jax.gp.callbacks import Compiled, OnHost, takes, traces
+from fvgp_jax.gp.porting import Method, refusing_4x
 from fvgp_jax.gp.problem import Problem
 from fvgp_jax.kernels import matern32
 from fvgp_jax.parameters import Hints, Params
 from fvgp_jax.solvers import Exact, dense
 from fvgp_jax.tracing import Array
 
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-PORTING = (
-    "This looks like a call written for fvGP 4.x. Two things differ here. The constructor is "
-    "GP(input_space_dim, x_data, y_data, init_hyperparameters, variances=, gp_kernel_function=, "
-    "gp_mean_function=). And update_gp_data(x_data, y_data, variances) overwrites the data, where "
-    "4.x appends: pass append=True to add points."
-)
-_NAMES_OF_4X = {"noise_variances", "kernel_function", "prior_mean_function", "noise_function"} | {
-    *("kernel_function_grad", "prior_mean_function_grad", "noise_function_grad"),
-    *("x_new", "y_new", "noise_variances_new", "rank_n_update"),
-}
 _CALLBACKS = (
     "gp_kernel_function",
     "gp_mean_function",
@@ -48,20 +37,6 @@ def scoped(method: Method) -> Method:
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         with jax.enable_x64(True), jax.default_device(self._device()):
             return method(self, *args, **kwargs)
-
-    return call  # type: ignore[return-value]
-
-
-def refusing_4x(method: Method) -> Method:
-    """Explain both differences to a caller who uses the form of fvGP 4.x."""
-
-    @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else kwargs.get("input_space_dim")
-        no_dimension = method.__name__ == "__init__" and (first is None or np.ndim(first) > 0)
-        if no_dimension or _NAMES_OF_4X & kwargs.keys():
-            raise TypeError(PORTING)
-        return method(self, *args, **kwargs)
 
     return call  # type: ignore[return-value]
 
@@ -204,15 +179,30 @@ class State:
         h.flags.writeable = False
         return h
 
-    def _adopt(self, observed: Observations, h: np.ndarray) -> None:
+    def _adopt(self, observed: Observations, h: np.ndarray, *, appended: bool = False) -> None:
         """Take on new data and hyperparameters, or raise and keep the old."""
         before = self._observed, self._h, self._cache
         self._observed, self._h, self._cache = observed, h, {}  # callbacks may read the new ones
         try:
+            if appended:
+                self._extend(before[0], before[2])
             self._factor()
         except BaseException:
             self._observed, self._h, self._cache = before
             raise
+
+    def _extend(self, old: Observations, cache: dict[str, Any]) -> None:
+        """Carry a factorisation over to a few more points, if the old rows' matrix is the same."""
+        size, problem = len(old.data.y), self._problem()
+        if (
+            "factor" in cache
+            and self.point_number - size <= size // 8
+            and np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
+            and np.array_equal(cache["problem"].probe(self._h), cache["probe"])
+        ):
+            factor = problem.extended(cache["factor"], size, self._params())
+            if float(factor.log_likelihood) > -np.inf:
+                self._cache.update(factor=factor, probe=problem.probe(self._h))
 
     def _params(self, h: np.ndarray | None = None) -> Params:
         return {"h": self._h if h is None else h, "noise": np.asarray(self._observed.level)}
@@ -302,7 +292,7 @@ class State:
                 columns=given.columns,
             )
             given = jax.tree.map(lambda *parts: np.concatenate(parts), old, given)
-        self._adopt(self._observations(given, variances, before), self._h)
+        self._adopt(self._observations(given, variances, before), self._h, appended=append)
 
     @property
     def hyperparameters(self) -> np.ndarray:

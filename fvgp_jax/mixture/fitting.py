@@ -135,7 +135,7 @@ def fit_mixture(
         stations.lower,
         stations.upper,
     )
-    return fitted if is_traced(fitted) else placed_like(fitted, source)
+    return placed_like(fitted, source)
 
 
 def _smoother(

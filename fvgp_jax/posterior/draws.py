@@ -10,9 +10,10 @@ import numpy as np
 from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
+from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params
-from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, covariance, predict
-from fvgp_jax.solvers import dense
+from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, predict
+from fvgp_jax.solvers import dense, solver_of
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, placed_like, repeat, take
 
@@ -22,20 +23,24 @@ def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
 
     It costs M³. Points may repeat, and may be those of the data.
     """
-    x = post.new_inputs(x_new)
-    moments = predict(post, x).mean, covariance(post, x)
-    return _draw(key, post.model, post.params, x, *moments, require_count(count, "count"))
+    x, count = post.new_inputs(x_new), require_count(count, "count")
+    draw = partial(_draw, post.model, post.params, post.state, key, count)
+    if is_traced(x, post) or len(x) == 0:
+        return draw(x)
+    # A point's draws depend on the points before it only, so padding changes none.
+    padded = on_host(draw(pad_rows(x, capacity(len(x)), repeat=True)))
+    return placed_like(padded[:, : len(x)], post.state)
 
 
 @partial(jax.jit, static_argnames=("model", "count"))
-def _draw(
-    key: Array, model: Model, params: Params, x: Array, mean: Array, matrix: Array, count: int
-) -> Array:
+def _draw(model: Model, params: Params, state: Any, key: Array, count: int, x: Array) -> Array:
+    matrix = solver_of(model).covariance(model, params, state, x)
     # The matrix is a difference of terms as large as the prior, which sets its rounding error.
     prior = model.variance(params, model.features_at(params, x))
     jitter = dense.floored_noise(prior, 0 * prior) + jnp.finfo(x.dtype).tiny
-    upper = dense.cholesky(matrix + jnp.diag(jitter))
-    return mean[None] + jax.random.normal(key, (count, len(x)), x.dtype) @ upper
+    upper = dense.cholesky(matrix + dense.diagonal_matrix(jitter))
+    mean, _ = solver_of(model).moments(model, params, state, x)
+    return mean[None] + jax.random.normal(key, (len(x), count), x.dtype).T @ upper
 
 
 def predict_averaged(
@@ -62,4 +67,4 @@ def predict_averaged(
     with sharing_cores():
         first, later = at(0), range(1, len(jax.tree.leaves(draws)[0]))
         result = repeat(later, include, first, traced=is_traced(first))
-    return result if is_traced(result) else placed_like(result, data)
+    return placed_like(result, data)

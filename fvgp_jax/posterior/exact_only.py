@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fvgp_jax.blocks import map_points
 from fvgp_jax.data import Data, require_single
@@ -18,7 +17,7 @@ from fvgp_jax.posterior.prediction import Posterior, Prediction
 from fvgp_jax.solvers import dense
 from fvgp_jax.solvers.exact import Conditioned, system
 from fvgp_jax.solvers.likelihood import check_problem, require_factorized
-from fvgp_jax.tracing import Array, is_traced, namespace, on_host, placed_like
+from fvgp_jax.tracing import Array, following, is_traced, namespace, on_host, placed_like
 
 
 def exact_state(post: Posterior, feature: str) -> Conditioned:
@@ -52,16 +51,8 @@ def _enlarged(state: Conditioned, size: int) -> Conditioned:
     """The same factorisation with masked rows up to `size`."""
     if size <= len(state.features):
         return state
-    features, factor = on_host(state)
-    upper = pad_rows(pad_rows(factor.upper, size).T, size).T
-    vectors = {
-        name: pad_rows(getattr(factor, name), size) for name in ("white", "weights", "valid")
-    }
-    ones = np.diag(np.arange(size) >= len(features))
-    larger = Conditioned(
-        pad_rows(features, size, repeat=True), factor._replace(upper=upper + ones, **vectors)
-    )
-    return larger if is_traced(larger) else placed_like(larger, state)
+    features = pad_rows(state.features, size, repeat=True)
+    return following(Conditioned(features, dense.enlarged(state.factor, size)), state)
 
 
 @partial(jax.jit, static_argnames="model")
@@ -83,7 +74,7 @@ def leave_one_out(post: Posterior) -> Prediction:
     factor, y = exact_state(post, "leave_one_out").factor, on_host(post.data.y)
     shift, variance = (part[: len(y)] for part in on_host(_left_out(factor)))
     prediction = Prediction(y - shift, variance)
-    return prediction if is_traced(prediction) else placed_like(prediction, factor)
+    return placed_like(prediction, factor)
 
 
 @jax.jit

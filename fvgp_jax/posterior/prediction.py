@@ -13,7 +13,16 @@ from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params, as_params
 from fvgp_jax.solvers.likelihood import check_problem, log_likelihood, require_factorized, solver_of
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
+from fvgp_jax.tracing import (
+    STATIC,
+    Array,
+    following,
+    is_traced,
+    namespace,
+    on_host,
+    placed_like,
+    pytree,
+)
 
 
 @pytree
@@ -66,7 +75,7 @@ def condition(model: Model, params: Params, data: Data) -> Posterior:
     params = as_params(params, data.x.dtype)
     state = _condition(model, params, at_capacity(data, params))
     require_factorized(state.usable, model, params, data)
-    return Posterior(model, params if is_traced(params) else placed_like(params, data), data, state)
+    return Posterior(model, following(params, data), data, state)
 
 
 @partial(jax.jit, static_argnames="model")

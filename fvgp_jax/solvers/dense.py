@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.tracing import Array
+from fvgp_jax.padding import pad_rows
+from fvgp_jax.tracing import Array, on_host
 
 # The noise is never below this share of the prior variance: less is lost in the rounding errors
 # of the factorisation. The floor is a smooth maximum: it leaves ordinary results exact, and has no
@@ -197,6 +198,16 @@ def covariance(factor: Factor, cross: Array, prior_covariance: Array) -> Array:
     matrix = prior_covariance - white @ white.T
     variance = moments(factor, cross, jnp.diagonal(prior_covariance))[1]
     return jnp.where(jnp.eye(len(matrix), dtype=bool), variance[None], (matrix + matrix.T) / 2)
+
+
+def enlarged(factor: Factor, size: int) -> Factor:
+    """The same factor with masked rows up to `size`."""
+    if size <= len(factor.valid):
+        return factor
+    ones = np.diag(np.arange(size) >= len(factor.valid))
+    upper = pad_rows(pad_rows(on_host(factor.upper).T, size).T, size) + ones
+    vectors = (pad_rows(vector, size) for vector in (factor.white, factor.weights, factor.valid))
+    return Factor(upper, *vectors, factor.jitter, factor.log_likelihood)
 
 
 def extend(factor: Factor, cross: Array, more: System, at: Array) -> Factor:

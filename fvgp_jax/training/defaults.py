@@ -26,7 +26,7 @@ from fvgp_jax.training.overrides import as_bounds, merged, named, overridden
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
     """The start values that `fit` would use, as a pytree; `params` overrides what it names."""
     starts = as_params(starts_of(resolve(model, data, params)), data.x.dtype)
-    return starts if is_traced(starts) else placed_like(starts, data)
+    return placed_like(starts, data)
 
 
 def default_bounds(model: Model, data: Data, params: Params = None) -> PyTree:

@@ -70,7 +70,7 @@ def sample_params(
     loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
     if len(data.y) > 160:  # thousands of steps on padding would cost more than one compilation
         real = jax.tree.map(lambda a: a[: len(data.y)], on_host(loss.objective.data))
-        loss = loss.with_data(real if is_traced(real) else placed_like(real, data))
+        loss = loss.with_data(placed_like(real, data))
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
     samples = sample_loss(key, loss, log_prior is not None, plan)
     if is_traced(samples):

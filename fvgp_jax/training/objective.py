@@ -60,7 +60,7 @@ class Objective:
 
     def __call__(self, params: Params) -> Array:
         value = compiled_log_likelihood(self.model, params, self.data)
-        return value + jnp.asarray(self.prior(params), value.dtype)
+        return value + jnp.asarray(self.prior(params), value.dtype) if self.log_prior else value
 
 
 def training_loss(
@@ -69,8 +69,7 @@ def training_loss(
     """Check the arguments that all training functions share, and pose their problem."""
     parameters = resolve(model, data, params, bounds, fixed)
     space, data = Space.of(parameters, data.x.dtype), prepared(model, starts_of(parameters), data)
-    objective = Objective(model, log_prior, at_capacity(data, space))
-    return Loss(objective, space if is_traced(space, data) else placed_like(space, data))
+    return Loss(Objective(model, log_prior, placed_like(at_capacity(data, space), data)), space)
 
 
 def explain_failure(loss: Loss) -> None:

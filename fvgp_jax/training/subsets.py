@@ -34,5 +34,6 @@ def settled(loss: Loss, data: Data) -> tuple[Loss, LBFGS, Array]:
         metric, before = solver.metric(model, space.params(point), data), metric
         if np.array_equal(metric, before):
             break
-        loss = loss.with_data(at_capacity(solver.prepare(model, space.params(point), data)))
+        refreshed = at_capacity(solver.prepare(model, space.params(point), data))
+        loss = loss.with_data(jax.device_put(refreshed))
     return loss, optimizer, point

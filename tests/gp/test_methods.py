@@ -268,6 +268,29 @@ def test_updates_overwrite_or_append_and_bad_ones_change_nothing():
     assert (gp.y_data.min(), gp.y_data.max()) == (0, 1)
 
 
+@pytest.mark.parametrize("kernel", [None, numpy_kernel])
+@pytest.mark.parametrize("options", [{}, {"use_inv": True}, {"normalize_y": True}])
+def test_appending_a_few_points_equals_starting_with_them(kernel, options):
+    (x, y), noise = oracles.problem(35), np.linspace(0.02, 0.1, 35)
+    gp = GP(2, x[:29], y[:29], H, noise[:29], gp_kernel_function=kernel, **options)
+    for new in (slice(29, 32), slice(32, 35)):  # the second passes a padded size
+        gp.posterior_covariance(NEW)
+        gp.update_gp_data(x[new], y[new], noise[new], append=True)
+    whole = GP(2, x, y, H, noise, **options)
+    assert_close(gp.posterior_mean(NEW)["f(x)"], whole.posterior_mean(NEW)["f(x)"])
+    assert_close(gp.posterior_covariance(NEW)["S"], whole.posterior_covariance(NEW)["S"])
+
+
+def test_appending_refreshes_a_kernel_that_reads_the_data():
+    def kernel(x1, x2, h, obj):
+        return obj.y_data.var() * numpy_kernel(x1, x2, h)
+
+    gp = GP(2, X[:19], Y[:19], H, NOISE[:19], gp_kernel_function=kernel)
+    gp.update_gp_data(X[19], Y[19], NOISE[19], append=True)
+    whole = GP(2, X, Y, H * [Y.var(), 1, 1], NOISE)
+    assert_close(gp.posterior_mean(NEW)["f(x)"], whole.posterior_mean(NEW)["f(x)"])
+
+
 def test_refusals():
     gp = GP(2, X, Y, H)
     assert_close(gp.variances, np.full(20, (0.01 * Y.std()) ** 2))
