@@ -75,40 +75,56 @@ def check(feature, result, expected, library):
         require_same(result, expected, f"{library}, {feature}")
 
 
-def survey(features, peers, size, dimension):
+def fastest(rivals):
+    """The least time among peers' results, and a cell that names the peer."""
+    if not rivals:
+        return np.nan, ""
+    name = min(rivals, key=lambda peer: rivals[peer]["later"])
+    return rivals[name]["later"], f"{name} {digits(1e3 * rivals[name]['later'])}"
+
+
+def cell(result, peer_seconds):
+    if result is None:
+        return ""
+    gain = f" ({peer_seconds / result['later']:.1f}x)" if peer_seconds > 0 else ""
+    return digits(1e3 * result["later"]) + gain
+
+
+def survey(features, peers, *shape):
     theirs = {
         peer: isolated(
-            measure_peer, peer, [f for f in features if applies(peer, f, size)], size, dimension
+            measure_peer, peer, [f for f in features if applies(peer, f, shape[0])], *shape
         )
         for peer in (*peers, "lapack")
     }
-    columns = "ms", "fastest peer", "its ms", "speed-up", "LAPACK, ms", "first, s", "peak GB"
-    header(f"N = {size:,}, D = {dimension}", "interface", *columns)
-    for feature in features:
+    columns = "jit", "fastest peer", "plain", "class", "fastest without jit", "LAPACK"
+    header("N = {:,}, D = {}".format(*shape), *columns, "first call, s", "GB")
+    for feature in (f for f in features if applies("jit", f, shape[0])):
         rivals = {peer: theirs[peer][feature] for peer in peers if feature in theirs[peer]}
-        floor = theirs["lapack"].get(feature)
         ours = {
-            name: isolated(measure, name, feature, size, dimension)
+            name: isolated(measure, name, feature, *shape)
             for name in INTERFACES
-            if applies(name, feature, size)
+            if applies(name, feature, shape[0])
         }
+        expected = ours["jit"]["result"]
         for library, other in (rivals | ours).items():
-            check(feature, other["result"], ours["jit"]["result"], library)
-        for name, result in ours.items():
-            met = [p for p in rivals if name == "jit" or p not in ("tinygp", "gpjax")]
-            best = min(met, key=lambda peer: rivals[peer]["later"], default="")
-            seconds = rivals[best]["later"] if best else np.nan
-            row(
-                feature,
-                name,
-                digits(1e3 * result["later"]),
-                best,
-                digits(1e3 * seconds),
-                f"{seconds / result['later']:.1f}x",
-                digits(1e3 * floor["later"]) if floor else "",
-                f"{result['first']:.2f}",
-                f"{result['peak_gb']:.2f}",
-            )
+            check(feature, other["result"], expected, library)
+        worse = feature == "fit" and all(r["result"] < expected - 1 for r in rivals.values())
+        unjitted = {
+            p: r for p, r in rivals.items() if p not in ("tinygp", "gpjax") and len(ours) > 1
+        }
+        (best, named), (best_plain, named_plain) = fastest(rivals), fastest(unjitted)
+        row(
+            feature + " (peers end in a worse optimum)" * worse,
+            cell(ours["jit"], best),
+            named,
+            cell(ours.get("plain"), best_plain),
+            cell(ours.get("class"), best_plain),
+            named_plain,
+            cell(theirs["lapack"].get(feature), np.nan),
+            " / ".join(f"{result['first']:.1f}" for result in ours.values()),
+            f"{max(result['peak_gb'] for result in ours.values()):.1f}",
+        )
 
 
 def main():

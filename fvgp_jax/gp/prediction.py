@@ -10,9 +10,11 @@ import numpy as np
 from fvgp_jax import inputs
 from fvgp_jax.blocks import block_size
 from fvgp_jax.gp.state import State, scoped
-from fvgp_jax.padding import capacity
+from fvgp_jax.model import Model
+from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Hints
 from fvgp_jax.solvers import dense
+from fvgp_jax.solvers.exact import Conditioned, Exact
 from fvgp_jax.tracing import Array
 
 Result = dict[str, Any]
@@ -38,6 +40,11 @@ def _derivative(
     function: Callable[..., Array], factor: dense.Factor, at: Any, slopes: Any
 ) -> Array:
     return jax.jvp(lambda *blocks: function(factor, *blocks), at, slopes)[1]
+
+
+@jax.jit(static_argnums=(0, 1))
+def _moment_slopes(model: Model, which: int, params: Any, state: Conditioned, x: Array) -> Array:
+    return jax.grad(lambda x: Exact().moments(model, params, state, x)[which].sum())(x)
 
 
 class Predicting(State):
@@ -117,6 +124,21 @@ class Predicting(State):
 
         return self._observed.scale**2 / length * self._pointwise(x, of)
 
+    def _gradients_in_x(self, x: np.ndarray, *, of_variance: bool) -> np.ndarray:
+        """Of the mean or the variance, (M, D): one pass if compiled, else one for each axis."""
+        objective = self._problem().objective
+        if objective is None:
+            along = self._variances if of_variance else self._mean
+            return np.column_stack([along(x, d) for d in range(self.input_dim)])
+        factor = self._solving_factor() if of_variance else self._factor()
+        state = Conditioned(pad_rows(self.x_data, len(factor.valid), repeat=True), factor)
+
+        def of(part: np.ndarray, size: int) -> np.ndarray:
+            args = self._params(), state, pad_rows(part, size, repeat=True)
+            return np.asarray(_moment_slopes(objective.model, int(of_variance), *args))
+
+        return self._observed.scale ** (1 + of_variance) * self._pointwise(x, of)
+
     def _covariance(self, x: np.ndarray, direction: Any = None) -> np.ndarray:
         (move, length), size = self._move(direction), capacity(len(x))
 
@@ -157,7 +179,7 @@ class Predicting(State):
         """`"df/dx"`: (M,) along one axis, or (M, D) without `direction`."""
         x = self._points(x_pred)
         if direction is None:
-            slope = np.column_stack([self._mean(x, d) for d in range(self.input_dim)])
+            slope = self._gradients_in_x(x, of_variance=False)
         else:
             slope = self._mean(x, direction)
         named = {"x": x, "direction": "ALL" if direction is None else direction}
@@ -176,10 +198,7 @@ class Predicting(State):
         """`"dv/dx"`, (M,), and `"dS/dx"`, (M, M); without `direction`, only `"dv/dx"`, (M, D)."""
         x = self._points(x_pred)
         if direction is None:
-            return {
-                "x": x,
-                "dv/dx": np.column_stack([self._variances(x, d) for d in range(self.input_dim)]),
-            }
+            return {"x": x, "dv/dx": self._gradients_in_x(x, of_variance=True)}
         slope = self._covariance(x, direction)
         return {"x": x, "dv/dx": slope.diagonal().copy(), "dS/dx": slope}
 
