@@ -13,6 +13,7 @@ from fvgp_jax.tracing import (
     Array,
     PyTree,
     as_numpy_state,
+    brief_repr,
     following,
     is_traced,
     namespace,
@@ -82,7 +83,7 @@ class Data:
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
         return Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
 
-    __getstate__ = as_numpy_state
+    __getstate__, __repr__ = as_numpy_state, brief_repr
 
     def tree_flatten(self) -> tuple[tuple[Array, ...], inputs.Columns]:
         return (self.x, self.y, self.noise_variance, self.valid, self.neighbors), self.columns

@@ -31,6 +31,8 @@ def _number(value: Any) -> float:
         return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
     if isinstance(value, datetime.date) and value == value:
         return (value - datetime.date(1970, 1, 1)).total_seconds()
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
     if value is None or str(value) in ("<NA>", "NaT"):
         return np.nan
     if isinstance(value, np.datetime64 | np.timedelta64):
@@ -73,6 +75,12 @@ def column_names(x: Any) -> Columns:
     return names if names and all(isinstance(name, str) for name in names) else None
 
 
+def as_table(x: Any, dimension: int) -> Any:
+    """One row of a data frame as a frame again, so that its names count; anything else as it is."""
+    is_row = hasattr(x, "iloc") and x.shape == (dimension,) and dimension > 1
+    return x.to_frame().T if is_row else x
+
+
 def as_inputs(x: Any, name: str = "x", dtype: Any = np.float64) -> Array:
     """Locations as (N, D); a vector is N points in one dimension."""
     array = as_floats(x, name, dtype)
@@ -96,8 +104,8 @@ def column_order(given: Columns, expected: Columns, name: str) -> list[int] | sl
 
 def as_new_inputs(x: Any, known: Array, columns: Columns = None, name: str = "x_new") -> Array:
     """Prediction points as (M, D), matched to the training inputs `known`, (N, D)."""
-    array = as_floats(x, name, known.dtype)
     dimension = known.shape[1]
+    array = as_floats(x := as_table(x, dimension), name, known.dtype)
     if array.ndim < 2 and (dimension == 1 or array.size in (0, dimension)):
         array = array.reshape(array.size // dimension, dimension)
     order = column_order(column_names(x), columns, name)

@@ -162,6 +162,8 @@ def _is_number_list(node: Any) -> bool:
 
 def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
     """Parameters as float arrays. A list of numbers is one array; float32 arrays stay float32."""
+    if "params" in getattr(params, "_fields", ()) and hasattr(params, "log_likelihood"):
+        raise TypeError(f"{name} is a whole {type(params).__name__}. Pass its .params.")
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Array:
         if isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype == jnp.float32:

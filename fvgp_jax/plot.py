@@ -10,6 +10,7 @@ from fvgp_jax.inputs import as_floats
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.posterior import Posterior, predict
+from fvgp_jax.posterior.prediction import new_inputs, require_posterior
 from fvgp_jax.tracing import on_host
 from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
@@ -60,6 +61,7 @@ def distribution(
 
 
 def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    require_posterior(post)
     data = on_host(post.data)
     if data.x.shape[1:] != (dimension,):
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
@@ -77,7 +79,7 @@ def curve(
 ) -> Axes:
     """A fit in one dimension: data, mean and 95% band, at `x_new`, (M,), or around the data."""
     (x, y, (name,)), ax = _observed(post, 1), _axes(ax)
-    grid = _around(x, 1000) if x_new is None else np.sort(np.ravel(post.new_inputs(x_new)))
+    grid = _around(x, 1000) if x_new is None else np.sort(np.ravel(new_inputs(post, x_new)))
     mean, variance = np.asarray(predict(post, grid, with_noise=with_noise))
     ax.plot(x[:, 0], y, ".", color="0.3", markersize=3, label="data")
     (line,) = ax.plot(grid, mean, label="mean")

@@ -22,10 +22,18 @@ def as_numpy_state(instance: object) -> dict[str, Any]:
     return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(instance))
 
 
+@np.printoptions(threshold=10, edgeitems=2)
+def brief_repr(instance: Any) -> str:
+    """A dataclass's repr with long arrays cut short."""
+    parts = (f"{f.name}={getattr(instance, f.name)!r}" for f in dataclasses.fields(instance))
+    return f"{type(instance).__name__}({', '.join(parts)})"
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX transforms can take and return."""
     cls.__getstate__ = as_numpy_state  # type: ignore[method-assign, assignment]
+    cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
@@ -42,7 +50,8 @@ def namespace(*trees: PyTree) -> Any:
 def on_host(tree: T) -> T:
     """The tree with every concrete leaf as a NumPy array."""
     leaves, structure = jax.tree_util.tree_flatten(tree)
-    return structure.unflatten([a if isinstance(a, Tracer) else np.asarray(a) for a in leaves])
+    leaves = [a if isinstance(a, Tracer) else np.asarray(a) for a in leaves]
+    return jax.tree_util.tree_unflatten(structure, leaves)
 
 
 def _device_of(source: PyTree) -> Any:

@@ -9,6 +9,7 @@ import pytest
 from oracles import PARAMS, assert_close
 
 import fvgp_jax as fv
+from fvgp_jax.gp import GP
 
 X, Y = oracles.problem()
 
@@ -91,3 +92,34 @@ def test_stack_pads_ragged_members_and_matches_columns_by_name():
         fv.fit(fv.Model(), batch)
     with pytest.raises(ValueError, match="Only N may differ"):
         fv.stack([fv.Data(X, Y), fv.Data(X[:, 0], Y)])
+
+
+def test_a_row_of_a_frame_is_matched_by_name():
+    frame = pd.DataFrame(X, columns=["a", "b"])
+    row, post = frame[["b", "a"]].iloc[3], fv.condition(fv.Model(), PARAMS, fv.Data(frame, Y))
+    assert_close(fv.predict(post, row).mean, fv.predict(post, X[3]).mean)
+    gp = GP(2, frame, Y, [1.0, 0.3, 2.0], 0.1)
+    assert_close(gp.posterior_mean(row)["f(x)"], gp.posterior_mean(X[3])["f(x)"])
+    gp.update_gp_data(row, 1.0, 0.1, append=True)
+    np.testing.assert_array_equal(gp.x_data[-1], X[3])
+
+
+def test_durations_are_seconds_like_times():
+    data = fv.Data(pd.date_range("2020", periods=len(Y)), Y)
+    for week in (pd.Timedelta(days=7), datetime.timedelta(7), np.timedelta64(7, "D")):
+        assert fv.init_params(fv.Model(), data, {"lengthscale": week})["lengthscale"] == 604_800
+
+
+def test_a_fit_in_the_wrong_place_is_named():
+    model, data = fv.Model(), fv.Data(X, Y)
+    found = fv.fit(model, data)
+    with pytest.raises(TypeError, match=r"Pass its \.params"):
+        fv.condition(model, found, data)
+    for call in (lambda: fv.predict(found, X), lambda: fv.leave_one_out(found)):
+        with pytest.raises(TypeError, match="must come from condition"):
+            call()
+
+
+def test_printing_is_brief():
+    data = fv.Data(*oracles.problem(500))
+    assert len(repr(data)) < 500 and len(repr(fv.condition(fv.Model(), PARAMS, data))) < 2500

@@ -278,6 +278,7 @@ class GGMP:
 
     def _points(self, x_pred: Any) -> np.ndarray:
         self._require("initGPs")
+        x_pred = inputs.as_table(x_pred, self.gps[0].input_dim)
         order = inputs.column_order(inputs.column_names(x_pred), self._columns, "x_pred")
         with jax.enable_x64(True):
             return self.gps[0]._points(x_pred)[:, order]

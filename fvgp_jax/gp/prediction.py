@@ -51,6 +51,7 @@ class Predicting(State):
     """Private methods give a quantity in the user's units, or with `direction` its derivative."""
 
     def _points(self, x_pred: Any) -> np.ndarray:
+        x_pred = inputs.as_table(x_pred, self.input_dim)
         flat = inputs.as_floats(x_pred, "x_pred")
         if flat.ndim == 1 and flat.size % self.input_dim == 0:
             x_pred = flat.reshape(-1, self.input_dim)

@@ -132,6 +132,7 @@ class State:
             ) from None
 
     def _given(self, x_data: Any, y_data: Any, variances: Any) -> Data:
+        x_data = inputs.as_table(x_data, self.input_dim)
         inputs.require_same_order(x_data=x_data, y_data=y_data, variances=variances)
         x = np.asarray(inputs.as_floats(x_data, "x_data"))
         x = inputs.as_inputs(x[None] if x.shape == (self.input_dim,) else x, "x_data")

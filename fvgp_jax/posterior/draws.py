@@ -12,7 +12,13 @@ from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params
-from fvgp_jax.posterior.prediction import Posterior, Prediction, condition, predict
+from fvgp_jax.posterior.prediction import (
+    Posterior,
+    Prediction,
+    condition,
+    new_inputs,
+    predict,
+)
 from fvgp_jax.solvers import dense, solver_of
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, placed_like, repeat, take
@@ -23,7 +29,7 @@ def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
 
     It costs M³. Points may repeat, and may be those of the data.
     """
-    x, count = post.new_inputs(x_new), require_count(count, "count")
+    x, count = new_inputs(post, x_new), require_count(count, "count")
     draw = partial(_draw, post.model, post.params, post.state, key, count)
     if is_traced(x, post) or len(x) == 0:
         return draw(x)

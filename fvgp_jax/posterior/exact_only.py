@@ -13,7 +13,7 @@ from fvgp_jax.kernels import Sum
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Params
-from fvgp_jax.posterior.prediction import Posterior, Prediction
+from fvgp_jax.posterior.prediction import Posterior, Prediction, new_inputs, require_posterior
 from fvgp_jax.solvers import dense
 from fvgp_jax.solvers.exact import Conditioned, system
 from fvgp_jax.solvers.likelihood import check_problem, require_factorized
@@ -22,7 +22,7 @@ from fvgp_jax.tracing import Array, following, is_traced, namespace, on_host, pl
 
 def exact_state(post: Posterior, feature: str) -> Conditioned:
     """The posterior's factorisation, or a refusal that names the feature."""
-    check_problem(post.model, post.data)
+    require_posterior(post)
     if not isinstance(post.state, Conditioned):
         raise NotImplementedError(f"{feature} needs the exact solver, not {post.model.solver}.")
     return post.state
@@ -89,7 +89,7 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
 
     `name` is the term's, with dots for nested sums. The prior mean is in no term.
     """
-    state, x = exact_state(post, "predict_term"), post.new_inputs(x_new)
+    state, x = exact_state(post, "predict_term"), new_inputs(post, x_new)
     kernel, params = post.model.kernel, post.params
     for part in name.split("."):
         terms = dict(kernel.terms) if isinstance(kernel, Sum) else {}

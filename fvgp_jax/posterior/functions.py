@@ -15,7 +15,7 @@ from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.posterior.exact_only import exact_state
-from fvgp_jax.posterior.prediction import Posterior
+from fvgp_jax.posterior.prediction import Posterior, new_inputs
 from fvgp_jax.solvers import dense
 from fvgp_jax.tracing import STATIC, Array, pytree
 
@@ -76,7 +76,7 @@ def sample_function(
     if anchors is not None and frequencies is not None:
         raise ValueError("Pass frequencies or anchors, not both.")
     count = inputs.require_count(1024 if frequencies is None else frequencies, "frequencies")
-    anchors = None if anchors is None else post.new_inputs(anchors)
+    anchors = None if anchors is None else new_inputs(post, anchors)
     data = post.data.unchecked(columns=None).padded(len(state.features))
     path = _draw_path(key, post.model, post.params, data, state, anchors, count)
     return FunctionDraw(path, post.data.x, post.data.columns)

@@ -51,10 +51,20 @@ class Posterior:
         """The most variance that was added to a point's noise to keep the matrix factorisable."""
         return self.state.jitter
 
-    def new_inputs(self, x_new: Any) -> Array:
-        """Prediction points as (M, D), checked against the data."""
-        check_problem(self.model, self.data)
-        return inputs.as_new_inputs(x_new, self.data.x, self.data.columns)
+
+def require_posterior(post: Posterior) -> None:
+    """Refuse anything but one posterior whose precision is available."""
+    if not isinstance(post, Posterior):
+        raise TypeError(
+            f"post must come from condition(model, params, data), not be a {type(post).__name__}."
+        )
+    check_problem(post.model, post.data)
+
+
+def new_inputs(post: Posterior, x_new: Any) -> Array:
+    """Prediction points as (M, D), checked against the data."""
+    require_posterior(post)
+    return inputs.as_new_inputs(x_new, post.data.x, post.data.columns)
 
 
 class Prediction(NamedTuple):
@@ -94,7 +104,7 @@ def predict(
         with_noise: Add the model's noise, to predict a new measurement and not the function.
         noise_variance: Known noise of the new measurements to add, (M,) or one number.
     """
-    x = post.new_inputs(x_new)
+    x = new_inputs(post, x_new)
     if with_noise and post.model.noise is None and noise_variance is None:
         raise ValueError(
             "with_noise adds the model's noise, but this model has noise=None. Give the new "
@@ -119,7 +129,7 @@ def _predict(model: Model, params: Params, state: Any, x: Array, with_noise: boo
 
 def covariance(post: Posterior, x_new: Any) -> Array:
     """The posterior covariance of the function at `x_new`: (M, D) to (M, M), without noise."""
-    x = post.new_inputs(x_new)
+    x = new_inputs(post, x_new)
     if is_traced(x, post) or len(x) == 0:
         return _covariance(post.model, post.params, post.state, x)
     padded = pad_rows(x, capacity(len(x)), repeat=True)

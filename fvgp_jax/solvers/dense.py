@@ -206,8 +206,8 @@ def enlarged(factor: Factor, size: int) -> Factor:
         return factor
     ones = np.diag(np.arange(size) >= len(factor.valid))
     upper = pad_rows(pad_rows(on_host(factor.upper).T, size).T, size) + ones
-    vectors = (pad_rows(vector, size) for vector in (factor.white, factor.weights, factor.valid))
-    return Factor(upper, *vectors, factor.jitter, factor.log_likelihood)
+    white, weights, valid = (pad_rows(vector, size) for vector in factor[1:4])
+    return Factor(upper, white, weights, valid, factor.jitter, factor.log_likelihood)
 
 
 def extend(factor: Factor, cross: Array, more: System, at: Array) -> Factor:
