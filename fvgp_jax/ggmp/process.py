@@ -136,28 +136,22 @@ class GGMP:
                 components in the order of their means.
             init_std: K vectors (N,). Left out, they come from that fit; or, if `init_mean` is
                 given, are the standard deviation of each station.
-            weights: (K,); uniform by default.
+            weights: (K,); uniform by default. That fit holds to them only if they are given.
         """
-        size, shape = self.likelihood_terms, (self.len_data,)
+        size, shape, given = self.likelihood_terms, (self.len_data,), weights is not None
         weights = (
             np.full(size, 1 / size) if weights is None else as_array(weights, "weights", (size,))
         )
         if (weights < 0).any() or not weights.any():
             raise ValueError(f"weights must be zero or more, and not all zero, not {weights}.")
 
-        def vectors(given: Any, name: str) -> np.ndarray:
-            return np.array([as_array(v, name, shape) for v in self._per_component(given, name)])
+        def vectors(parts: Any, name: str) -> np.ndarray:
+            return np.array([as_array(v, name, shape) for v in self._per_component(parts, name)])
 
         if init_mean is None:
             stations = Stations.from_densities(np.arange(self.len_data), self.y_data)
-            levels = (np.cumsum(weights) - weights / 2) / weights.sum()
-            quantiles = np.array(
-                [
-                    grid[np.searchsorted(np.cumsum(q), levels).clip(max=len(q) - 1)]
-                    for grid, q in self._masses
-                ]
-            )
-            means, variances = (part.T for part in station_mixtures(stations, weights, quantiles))
+            fitted = station_mixtures(stations, size, weights if given else None)
+            means, variances = (part.T for part in fitted)
         else:
             means, variances = (
                 vectors(init_mean, "init_mean"),

@@ -103,23 +103,27 @@ def _spread_out(
 
 
 def station_mixtures(
-    stations: Stations, weights: np.ndarray, means: np.ndarray
+    stations: Stations, components: int, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A mixture of its own at each station, with fixed weights, (K,): means and variances, (N, K).
+    """A mixture of its own at each station: means and variances, (N, K).
 
-    It starts from `means`. With equal weights, the components come in the order of their means.
+    All stations share the weights, (K,). Left out, those are learned, and the components come in
+    the order of their means.
     """
     size = len(stations.x)
     stations, moments, centre, scale = standardised(stations.at_capacity())
-    fields, _ = _spread_out(moments, len(weights), MOVING, _principal_axes(stations))
-    fields[..., 0], fields[:size, :, 1] = np.log(weights + 1e-12), (means - centre) / scale
-    stations = jax.device_put(stations)
-    for _ in range(60):
-        fields[:size, :, 1:] = on_host(em_step(stations, fields.copy(), 0 * fields)[0])[
-            :size, :, 1:
-        ]
-    means, variances = centre + scale * fields[:size, :, 1], scale**2 * np.exp(fields[:size, :, 2])
-    if np.ptp(weights) > 0:
-        return means, variances
-    order = means.argsort(axis=1)
-    return np.take_along_axis(means, order, axis=1), np.take_along_axis(variances, order, axis=1)
+    fields, _ = _spread_out(moments, components, MOVING, _principal_axes(stations))
+    fields[..., 0] = 0 if weights is None else np.log(weights + 1e-12)
+    own, stations = fields[:size], jax.device_put(stations)
+    mean, std = moments.mean[:size], (moments.variance[:size] + 1e-12) ** 0.5
+    for step in range(45):
+        if step in (15, 30):  # start again from the typical shape, so that components align
+            own[..., 1] = mean + std * np.median((own[..., 1] - mean) / std, axis=0)
+            own[..., 2] = 2 * np.log(std) + np.median(own[..., 2] - 2 * np.log(std), axis=0)
+        new = on_host(em_step(stations, fields.copy(), 0 * fields)[0])[:size]
+        own[..., 1:] = new[..., 1:]
+        if weights is None:
+            shares = np.exp(new[..., 0] - np.logaddexp.reduce(new[..., 0], axis=1, keepdims=True))
+            own[..., 0] = np.log(shares.mean(axis=0))
+            own[:] = np.take_along_axis(own, own[..., 1:2].argsort(axis=1), axis=1)
+    return centre + scale * own[..., 1], scale**2 * np.exp(own[..., 2])
