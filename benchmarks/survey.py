@@ -36,22 +36,21 @@ LIBRARIES = INTERFACES | PEERS | {"lapack": Lapack}
 
 def applies(library, feature, size):
     method, kernel, count = FEATURES[feature]
-    # These take peers minutes. `fit` and `likelihood` time the large sizes.
-    slow = size > 1000 and (
-        count > 1000 or method == "fit" or method == "gradient" and library == "fvgp"
-    )
-    return (
-        hasattr(LIBRARIES[library], method)
-        and library in KERNELS.get(kernel, LIBRARIES)
-        and not slow
-    )
+    # Cases that take minutes. `fit` and `likelihood` time the large sizes.
+    if size > 1000 and (count > 1000 or method == "fit"):
+        return False
+    if library in ("fvgp", "gpytorch") and count > 1000:  # far behind at 1,000 points already
+        return False
+    if library == "fvgp" and size > 1000 and method == "gradient":
+        return False
+    return hasattr(LIBRARIES[library], method) and library in KERNELS.get(kernel, LIBRARIES)
 
 
 def measure(library, feature, size, dimension):
     method, kernel, count = FEATURES[feature]
     problem = Problem.of(size, dimension, kernel)
     call = getattr(LIBRARIES[library](problem), method)(*[problem.points(count)][: count > 0])
-    return timed(call, seconds=0.3)
+    return timed(call, seconds=0.3, least=1)
 
 
 def measure_peer(library, features, *shape):
