@@ -46,7 +46,8 @@ def _draw(model: Model, params: Params, state: Any, key: Array, count: int, x: A
     jitter = dense.floored_noise(prior, 0 * prior) + jnp.finfo(x.dtype).tiny
     upper = dense.cholesky(matrix + dense.diagonal_matrix(jitter))
     mean, _ = solver_of(model).moments(model, params, state, x)
-    return mean[None] + jax.random.normal(key, (len(x), count), x.dtype).T @ upper
+    white = jax.random.normal(key, (len(x) * count,), x.dtype)  # a flat shape compiles faster
+    return mean[None] + white.reshape(len(x), count).T @ upper
 
 
 def predict_averaged(

@@ -6,6 +6,7 @@ Factors are stored upper triangular: that is the memory layout of LAPACK's lower
 """
 
 import math
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,9 @@ from fvgp_jax.tracing import Array, on_host
 # of the factorisation. The floor is a smooth maximum: it leaves ordinary results exact, and has no
 # kink for the fit of noise-free data to stall on.
 JITTER = {np.dtype(np.float64): 1e-11, np.dtype(np.float32): 1e-4}
+
+# JAX 0.9 solves with a large factor in place. Later versions copy it, and solve more slowly.
+_STEPS_FROM = 900 if jax.__version_info__ >= (0, 10) else math.inf
 
 
 class System(NamedTuple):
@@ -47,7 +51,9 @@ class Factor(NamedTuple):
     def whiten(self, cross: Array) -> Array:
         """K(new, x) U⁻¹ over the valid rows of x, (M, N)."""
         cross = jnp.where(self.valid[None], cross, 0)
-        return whiten(self.upper, cross) if self.inverse is None else cross @ self.inverse
+        if self.inverse is not None:
+            return cross @ self.inverse
+        return (_whiten_in_steps if len(self.upper) >= _STEPS_FROM else whiten)(self.upper, cross)
 
 
 def strip_edges(size: int) -> list[int]:
@@ -71,6 +77,15 @@ def _prior_variance(system: System) -> Array:
 def whiten(upper: Array, rows: Array) -> Array:
     """rows U⁻¹, for rows (M, N) or (N,): the squared norm of a result row is r C⁻¹ rᵀ."""
     return jax.scipy.linalg.solve_triangular(upper.T, rows.T, lower=True).T
+
+
+def _whiten_in_steps(upper: Array, rows: Array) -> Array:
+    """`whiten` for rows (M, N), with most of the work in matrix products."""
+    parts = []
+    for s, t in pairwise(strip_edges(len(upper))):
+        parts.append(whiten(upper[s:t, s:t], rows[:, : t - s]))
+        rows = rows[:, t - s :] - parts[-1] @ upper[s:t, t:]
+    return jnp.concatenate(parts, axis=1)
 
 
 def unwhiten(upper: Array, rows: Array) -> Array:

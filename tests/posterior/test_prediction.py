@@ -112,3 +112,15 @@ def test_float32_stays_finite_and_close():
         mean = fv.predict(fv.condition(PLAIN, UNIT, data), x).mean
     assert mean.dtype == np.float32
     assert_close(mean, np.sin(x), 5e-3)
+
+
+def test_a_few_points_and_many_agree_with_numpy_on_large_data():
+    (x, y), new = oracles.problem(950), oracles.problem(20, seed=1)[0]
+    post, (mean, matrix) = (
+        fv.condition(fv.Model(), PARAMS, fv.Data(x, y)),
+        oracles.posterior(PARAMS, x, y, new),
+    )
+    for count in (3, 20):
+        got = fv.predict(post, new[:count])
+        assert_close(got.mean, mean[:count])
+        assert_close(got.variance, matrix.diagonal()[:count])
