@@ -172,8 +172,18 @@ def one_split(folder, name, seed, with_fvgp):
     return scores, coverage
 
 
-def vectors(folder, seed):
-    data = split(folder, "jfk_wind_uv", seed)
+def off_the_grid(winds, rng):
+    """Winds are reported in whole knots and tens of degrees; spread them over those steps."""
+    speed = np.hypot(*winds.T) + 0.5144 * rng.uniform(-0.5, 0.5, len(winds))
+    angle = np.arctan2(*winds.T) + np.radians(rng.uniform(-5, 5, len(winds)))
+    return speed[:, None] * np.column_stack([np.sin(angle), np.cos(angle)])
+
+
+def vectors(folder, seed, jittered):
+    data, rng = split(folder, "jfk_wind_uv", seed), np.random.default_rng(seed)
+    if jittered:
+        train, test = ([off_the_grid(y, rng) for y in part] for part in data[1::2])
+        data = data._replace(samples=train, test_samples=test)
     parts = [ours(data._replace(samples=[y[:, p] for y in data.samples])) for p in (0, 1)]
     dists = [ours(data), *(density_network(data, k, 0) for k in (3, 5, 10))]
 
@@ -212,9 +222,10 @@ def main():
                 coverage * (model == "fit_mixture"),
             )
     if "jfk_wind_uv" in args.sets:
-        losses = np.mean([vectors(args.data, seed) for seed in args.seeds], axis=0)
-        header("log loss", "fit_mixture", "density network", "independent coordinates")
-        row("jfk_wind_uv", *(f"{loss:.3f}" for loss in (losses[0], losses[1:4].min(), losses[4])))
+        header("jfk_wind_uv, log loss", "fit_mixture", "density network", "independent coordinates")
+        for jittered, name in enumerate(("as reported", "jittered")):
+            losses = np.mean([vectors(args.data, seed, jittered) for seed in args.seeds], axis=0)
+            row(name, *(f"{loss:.3f}" for loss in (losses[0], losses[1:4].min(), losses[4])))
     seconds = isolated(first_fit, split(args.data, "i94_traffic"))["later"]
     print(f"\nA first fit of i94_traffic: {digits(seconds)} s")
 
