@@ -156,7 +156,9 @@ class State:
         self, given: Data, variances: Any, before: Observations | None = None
     ) -> Observations:
         Exact().check(given)
-        offset, scale = (given.y.min(), np.ptp(given.y) or 1.0) if self.normalize_y else (0.0, 1.0)
+        offset, scale = 0.0, 1.0
+        if self.normalize_y:
+            offset, scale = float(given.y.min()), float(np.ptp(given.y)) or 1.0
         data = given.unchecked(
             y=(given.y - offset) / scale, noise_variance=given.noise_variance / scale**2
         )
