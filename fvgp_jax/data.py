@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from fvgp_jax.tracing import (
 )
 
 _LEAVES = ("x", "y", "noise_variance", "valid", "neighbors")
+_leaves_of = attrgetter(*_LEAVES)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -86,7 +88,7 @@ class Data:
     __getstate__, __repr__ = as_numpy_state, brief_repr
 
     def tree_flatten(self) -> tuple[tuple[Array, ...], inputs.Columns]:
-        return (self.x, self.y, self.noise_variance, self.valid, self.neighbors), self.columns
+        return _leaves_of(self), self.columns
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
         return [(GetAttrKey(name), getattr(self, name)) for name in _LEAVES], self.columns

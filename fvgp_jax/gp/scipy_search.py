@@ -78,7 +78,7 @@ class ScipySearch:
     def __call__(self, loss: Any, limits: Limits, start: Array) -> Outcome:
         from scipy import optimize
 
-        space, start, name = on_host(loss.space), limits.clip(start), str(self.method).lower()
+        space, start, name = loss.space, limits.clip(start), str(self.method).lower()
         free = limits.lower < limits.upper
         best, steps = Outcome(start, np.inf, Status.FAILED, 0), 0
 

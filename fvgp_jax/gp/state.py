@@ -187,15 +187,14 @@ class State:
         before = self._observed, self._h, self._cache
         self._observed, self._h, self._cache = observed, h, {}  # callbacks may read the new ones
         try:
-            if appended:
-                self._extend(before[0], before[2])
-            self._factor()
+            if not (appended and self._extend(before[0], before[2])):
+                self._factor()
         except BaseException:
             self._observed, self._h, self._cache = before
             raise
 
-    def _extend(self, old: Observations, cache: dict[str, Any]) -> None:
-        """Carry a factorisation over to a few more points, if the old rows' matrix is the same."""
+    def _extend(self, old: Observations, cache: dict[str, Any]) -> bool:
+        """Carry a factorisation over to a few more points, if it still holds; say if it did."""
         size, problem = len(old.data.y), self._problem()
         if (
             "factor" in cache
@@ -206,6 +205,8 @@ class State:
             factor = problem.extended(cache["factor"], size, self._params())
             if float(factor.log_likelihood) > -np.inf:
                 self._cache.update(factor=factor, probe=problem.probe(self._h))
+                return True
+        return False
 
     def _params(self, h: np.ndarray | None = None) -> Params:
         return {"h": self._h if h is None else h, "noise": np.asarray(self._observed.level)}

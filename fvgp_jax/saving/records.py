@@ -5,6 +5,7 @@ written that can be recomputed, such as a factorisation, so the solvers are free
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,11 @@ def _plain(kind: type, names: str, build: Callable[..., Any] | None = None) -> R
     return Record(kind, lambda value: {n: getattr(value, n) for n in names.split()}, build or kind)
 
 
+def _likelihood(conditioned: Posterior | FieldPosterior) -> Any:
+    """The likelihood in a solver's state; None if the solver keeps none."""
+    return getattr(conditioned.state, "log_likelihood", None)
+
+
 def _require_same(saved: Any, rebuilt: Any) -> None:
     """A likelihood is saved to notice a function passed again that is not the one from before."""
     if saved is not None and not np.allclose(saved, rebuilt, rtol=1e-3, atol=1e-2):
@@ -44,31 +50,29 @@ def _require_same(saved: Any, rebuilt: Any) -> None:
 
 
 def _posterior_fields(post: Posterior) -> dict[str, Any]:
-    likelihood = getattr(post.state, "log_likelihood", None)
+    likelihood = _likelihood(post)
     return {"model": post.model, "params": post.params, "data": post.data, "check": likelihood}
 
 
 def _posterior(model: Model, params: Any, data: Data, check: Any) -> Posterior:
-    def one(params: Any, data: Data) -> Posterior:
-        return condition(model, params, data)
-
+    one: Callable[..., Posterior] = partial(condition, model)
     for _ in range(data.x.ndim - 2):
         one = jax.vmap(one)
     post = one(params, data)
-    _require_same(check, getattr(post.state, "log_likelihood", None))
+    _require_same(check, _likelihood(post))
     return post
 
 
 def _mixture_fit(model: Model, gps: FieldPosterior, x: Any, valid: Any, **rest: Any) -> MixtureFit:
     require_precision(x.dtype)
     rebuilt = refactorised(model, gps, x, valid)
-    _require_same(gps.state, getattr(rebuilt.state, "log_likelihood", None))
+    _require_same(gps.state, _likelihood(rebuilt))
     return MixtureFit(model=model, gps=rebuilt, x=x, valid=valid, **rest)
 
 
 def _field_fields(gp: FieldPosterior) -> dict[str, Any]:
     names = "params", "centre", "scale", "power", "y", "noise_variance"
-    return {n: getattr(gp, n) for n in names} | {"check": getattr(gp.state, "log_likelihood", None)}
+    return {n: getattr(gp, n) for n in names} | {"check": _likelihood(gp)}
 
 
 def _gp_record(kind: type[GP]) -> Record:

@@ -40,7 +40,7 @@ class Walk:
         self, start: Array, known: list[Found], stop: threading.Event | None = None
     ) -> Found:
         outcome = on_host(self.local(_Deflated(self, known, stop), self.limits, start))
-        space, point = on_host(self.loss.space), outcome.point
+        space, point = self.loss.space, outcome.point
         value, gradient = on_host(self.loss.with_gradient(point))
         if value < outcome.loss < np.inf:  # it came to rest against a wall, not at an optimum
             outcome = outcome._replace(status=np.int32(Status.STALLED))
@@ -62,7 +62,7 @@ class Walk:
         """The coordinates z in which regions are measured, and their slope in the point."""
         if self.radius is None:
             return point, 1.0
-        space = on_host(self.loss.space)
+        space = self.loss.space
         return space.flat(point), space.slope(point)
 
     def distinct(self, ended: list[Found]) -> list[Found]:

@@ -19,7 +19,7 @@ from fvgp_jax.inputs import as_floats, require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.progress import progress
-from fvgp_jax.tracing import Array, on_host
+from fvgp_jax.tracing import Array
 from fvgp_jax.training.deflation import Found, LocalSearch, Walk
 from fvgp_jax.training.evolution import scattered
 from fvgp_jax.training.lbfgs import LBFGS
@@ -150,7 +150,7 @@ class HGDL:
     def _starts(
         self, rng: np.random.Generator, loss: Loss, limits: Limits, optima: list[Found]
     ) -> np.ndarray:
-        space, shape = on_host(loss.space), (self.walkers * _CANDIDATES, len(limits.lower))
+        space, shape = loss.space, (self.walkers * _CANDIDATES, len(limits.lower))
         points = np.array([found.outcome.point for found in optima])
         losses = np.array([found.outcome.loss for found in optima])
         if optima and callable(self.restarts):

@@ -10,7 +10,7 @@ from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params, starts_of
-from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
+from fvgp_jax.tracing import Array, is_traced, map_rows, stack_trees, take
 from fvgp_jax.training import implicit
 from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.defaults import resolve
@@ -55,7 +55,7 @@ def fit(
         tolerance: Stop when no step would gain more than this much log-likelihood.
     """
     loss = training_loss(model, data, params, bounds, fixed, log_prior)
-    space = on_host(loss.space)
+    space = loss.space
     if isinstance(starts, list | tuple) and starts:
         own = [resolve(model, data, merged(params, start), bounds, fixed) for start in starts]
         points = stack_trees([space.point(starts_of(parameters)) for parameters in own])

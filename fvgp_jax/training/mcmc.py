@@ -125,7 +125,7 @@ class _Target:
 
 def sample_loss(key: Array, loss: Loss, natural_prior: bool, plan: nuts.Plan) -> Samples:
     """Draws from the density exp(-loss), for a loss that JAX can trace."""
-    lower, upper = on_host((loss.space.lower, loss.space.upper))
+    lower, upper = loss.space.lower, loss.space.upper
     free = np.arange(len(lower))  # under a transform, frozen entries are idle dimensions
     if not is_traced(lower, upper):
         free = np.flatnonzero(lower < upper)

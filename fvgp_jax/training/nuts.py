@@ -71,24 +71,18 @@ def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
     stages = _schedule(warmup, -(-(warmup + draws) // _BURST) * _BURST)
     keys = jax.random.key_data(jax.random.split(key, chains))
     state = _each_chain(_start, devices, (keys,), density)
+
+    def advance(state: _Chain, stages: _Stage) -> Any:
+        shared = density, stages, plan.target_acceptance
+        return _each_chain(_advance, devices, (keys, state), *shared)
+
     if is_traced(state):
-        history = _each_chain(
-            _advance, devices, (keys, state), density, stages, plan.target_acceptance
-        )[1]
+        _, history = advance(state, stages)
         return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
     bursts = []
     with sharing_cores(), progress(len(stages.number), "sampling") as bar:
         for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
-            state, steps = on_host(
-                _each_chain(
-                    _advance,
-                    devices,
-                    (keys, on_host(state)),
-                    density,
-                    _Stage(*burst),
-                    plan.target_acceptance,
-                )
-            )
+            state, steps = on_host(advance(on_host(state), _Stage(*burst)))
             bursts.append(steps)
             bar.update(_BURST)
     return jax.tree.map(

@@ -60,7 +60,9 @@ class Objective:
 
     def __call__(self, params: Params) -> Array:
         value = compiled_log_likelihood(self.model, params, self.data)
-        return value + jnp.asarray(self.prior(params), value.dtype) if self.log_prior else value
+        if self.log_prior is None:
+            return value
+        return value + jnp.asarray(self.prior(params), value.dtype)
 
 
 def training_loss(
@@ -74,7 +76,7 @@ def training_loss(
 
 def explain_failure(loss: Loss) -> None:
     """Find and raise the reason why a search failed at its start."""
-    objective, space = loss.objective, on_host(loss.space)
+    objective, space = loss.objective, loss.space
     origin = np.zeros_like(space.lower)
     params = space.params(origin)
     if isinstance(objective, Objective):
@@ -89,10 +91,10 @@ def explain_failure(loss: Loss) -> None:
 def result(loss: Loss, outcome: Outcome) -> Fit:
     """The `Fit` where a search ended. Outside a transform, failure raises or warns."""
     objective, (point, value, status, steps) = loss.objective, outcome
-    space = on_host(loss.space)
+    space = loss.space
     box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
     if is_traced(point, value):
-        params = loss.space.params(point)
+        params = space.params(point)
         likelihood = compiled_log_likelihood(objective.model, params, objective.data)
         return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
     point, value, status = on_host((point, value, status))

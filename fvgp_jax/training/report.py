@@ -9,7 +9,6 @@ import numpy as np
 from fvgp_jax.data import Data
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds
-from fvgp_jax.tracing import on_host
 from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
 from fvgp_jax.training.search import Limits, Status
@@ -51,7 +50,7 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         raise ValueError("found is a batch. Pick a member: jax.tree.map(lambda a: a[i], found).")
     bounds = jax.tree.map(Bounds, found.bounds.low, found.bounds.high)
     loss = training_loss(model, data, found.params, bounds, None, log_prior)
-    space, limits = on_host(loss.space), Limits.of(loss.space)
+    space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
     notes = np.select(

@@ -5,7 +5,7 @@ import numpy as np
 
 from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.solvers import Vecchia
-from fvgp_jax.tracing import Array, on_host
+from fvgp_jax.tracing import Array
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.search import Limits, Loss, run
 
@@ -18,7 +18,7 @@ def settled(loss: Loss, data: Data) -> tuple[Loss, LBFGS, Array]:
 
     Only for the Vecchia solver, on data that the user has not prepared. Else nothing changes.
     """
-    model, space = loss.objective.model, on_host(loss.space)
+    model, space = loss.objective.model, loss.space
     solver, point = model.solver, np.zeros(space.lower.shape, space.lower.dtype)
     optimizer = LBFGS()
     if not isinstance(solver, Vecchia) or data.neighbors is not None:
