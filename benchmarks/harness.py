@@ -51,13 +51,17 @@ def timed(call, seconds=1.5, least=2):
     return {"first": first, "later": statistics.median(later), "result": result}
 
 
-def require_same(result, expected, name):
-    """Two libraries computed the same thing. NaN marks a part that `result` does not have."""
+def require_same(result, expected, name, floor=0.0):
+    """Two libraries agree to 1e-4, plus `floor` times the typical entry for those near zero.
+
+    NaN marks a part that `result` does not have.
+    """
     got, expected = (
         np.concatenate([np.ravel(part) for part in r]) if isinstance(r, tuple) else np.ravel(r)
         for r in (result, expected)
     )
-    slack = 1e-4 * np.abs(expected) + 1e-5 * np.median(np.abs(expected))
+    assert np.isfinite(expected).all(), f"{name}: the expected result is not finite"
+    slack = 1e-4 * np.abs(expected) + floor * np.median(np.abs(expected))
     assert not (np.abs(got - expected) > slack).any(), f"{name} differs: {got} against {expected}"
 
 

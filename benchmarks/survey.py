@@ -71,7 +71,7 @@ def check(feature, result, expected, library):
     elif method == "sample":  # other random numbers
         assert np.shape(result) == np.shape(expected) and np.isfinite(result).all()
     else:
-        require_same(result, expected, f"{library}, {feature}")
+        require_same(result, expected, f"{library}, {feature}", floor=1e-5)
 
 
 def fastest(rivals):
