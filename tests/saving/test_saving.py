@@ -10,6 +10,7 @@ import numpy as np
 import oracles
 import pandas as pd
 import pytest
+import saved_kinds
 from oracles import PARAMS, assert_close, flat, run_python
 
 import fvgp_jax as fv
@@ -81,6 +82,12 @@ def test_everything_comes_back(tmp_path):
 def test_version_1_still_opens():
     saved, expected = fv.load(Path(__file__).with_name("version_1.npz"))
     np.testing.assert_allclose(flat(outputs(saved)), expected, rtol=1e-8)
+
+
+def test_every_kind_of_version_1_gives_the_same_answers():
+    saved, expected = fv.load(Path(__file__).with_name("version_1_kinds.npz"), **saved_kinds.OWN)
+    for name, got in saved_kinds.answers(saved).items():
+        assert_close(got, expected[name], 1e-4 if name == "single" else 1e-8)
 
 
 class Scale(NamedTuple):
