@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from fvgp_jax.threads import imported
+
 _open: list[Any] = []
 
 
@@ -24,9 +26,7 @@ def progress(total: int | None, label: str, *, shown: bool = True) -> Iterator[A
     ):
         yield SimpleNamespace(update=lambda count=1: None)
         return
-    from tqdm import tqdm
-
-    with tqdm(total=total, desc=label, delay=2, leave=False) as bar:
+    with imported("tqdm").tqdm(total=total, desc=label, delay=2, leave=False) as bar:
         _open.append(bar)
         try:
             yield bar

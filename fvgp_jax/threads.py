@@ -1,25 +1,51 @@
-"""Using the cores well: between XLA and its BLAS library, and while compiling."""
+"""Threads: sharing the cores with BLAS, importing safely, and work beside the caller's."""
 
 import contextlib
+import contextvars
 import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
+# JAX would import these three in the middle of a first call, in whichever thread runs that.
+import jax.experimental.multihost_utils
+import jax.scipy.linalg
+import scipy.linalg  # noqa: F401
+import threadpoolctl
 
+# The settings of JAX that belong to one thread, and that a result or an error may depend on.
+_SETTINGS: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_rank_promotion,
+    jax.numpy_dtype_promotion,
+    jax.debug_nans,
+    jax.debug_infs,
+)
+
+_importing = threading.RLock()
 _lock = threading.Lock()
 _users = 0
 _limit = contextlib.ExitStack()
 
 
+def imported(name: str) -> Any:
+    """A module that is too slow to import before it is needed.
+
+    One thread at a time: two that import parts of one package can deadlock, or see it half done.
+    """
+    with _importing:
+        return importlib.import_module(name)
+
+
 @functools.cache
 def _controller() -> Any:
-    import scipy.linalg  # noqa: F401  (loads the BLAS that JAX will use)
-    import threadpoolctl
-
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
@@ -47,22 +73,27 @@ def sharing_cores() -> Iterator[None]:
 
 
 def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, for another thread to call with this thread's precision and default device."""
-    x64, device = jax.enable_x64.value, jax.default_device.value
+    """`function`, for other threads to call with this one's settings of JAX and of NumPy."""
+    values, context = [setting.value for setting in _SETTINGS], contextvars.copy_context()
 
     def call(*args: Any) -> Any:
-        with jax.enable_x64(x64), jax.default_device(device):
-            return function(*args)
+        with contextlib.ExitStack() as stack:
+            for setting, value in zip(_SETTINGS, values, strict=True):
+                stack.enter_context(setting(value))
+            return context.copy().run(function, *args)
 
     return call
 
 
-def meanwhile(function: Callable[..., Any], *args: Any) -> Future[Any]:
-    """Start a call in a thread of its own.
+@contextlib.contextmanager
+def in_background(*calls: Callable[[], Any]) -> Iterator[None]:
+    """Run the calls in threads of their own. The block ends when they have, and raises their error.
 
-    Calling a compiled function ahead of need overlaps its compilation with the caller's work.
+    Calling a compiled function ahead of need overlaps its compilation with the block's work. The
+    calls must import nothing, since the block may run a user's function that does.
     """
-    pool = ThreadPoolExecutor(1)
-    future = pool.submit(with_these_settings(function), *args)
-    pool.shutdown(wait=False)
-    return future
+    with ThreadPoolExecutor(len(calls) or 1) as pool:
+        futures = [pool.submit(with_these_settings(call)) for call in calls]
+        yield
+    for future in futures:
+        future.result()

@@ -9,8 +9,8 @@ from fvgp_jax.demo import flights
 
 ROOT = Path(fv.__file__).parent
 LAYERS = [
-    {"tracing", "threads", "progress"},
-    {"padding", "inputs"},
+    {"tracing", "threads"},
+    {"padding", "inputs", "progress"},
     {"blocks", "parameters"},
     {"devices", "data", "kernels", "means", "noise"},
     {"model"},

@@ -11,7 +11,7 @@ import numpy as np
 from fvgp_jax.gp import GP
 from fvgp_jax.gp.callbacks import takes
 from fvgp_jax.gp.trainer import Options
-from fvgp_jax.threads import sharing_cores
+from fvgp_jax.threads import sharing_cores, with_these_settings
 from fvgp_jax.tracing import on_host, stack_trees, take
 from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.lbfgs import LBFGS
@@ -77,7 +77,7 @@ def train_all(
                 gps[k]._take(spaces[i].params(take(found, i).point))
 
     with ThreadPoolExecutor(len(gps)) as pool:
-        list((pool.map if parallel else map)(train, groups.values()))
+        list((pool.map if parallel else map)(with_these_settings(train), groups.values()))
 
 
 @jax.jit(static_argnums=0)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fvgp_jax.threads import with_these_settings
+from fvgp_jax.threads import imported, with_these_settings
 from fvgp_jax.training.deflation import Found
 from fvgp_jax.training.space import Space
 
@@ -21,6 +21,8 @@ class Training:
         self._space, self._stop, self._client = space, stop, client
         self._optima: list[Found] = []
         self._error: BaseException | None = None
+        self._error_seen = False
+        imported("optax")  # now, and not while the user's own code may be importing
         self._thread = threading.Thread(
             target=with_these_settings(self._run), args=(search,), daemon=True
         )
@@ -32,8 +34,8 @@ class Training:
             for optima in search:
                 self._optima = optima
         except Exception as error:
-            self._error = error
-        finally:
+            self._error = error  # if nobody asks for it, `cancel_tasks` raises it at exit
+        else:
             atexit.unregister(self.cancel_tasks)
 
     @property
@@ -48,6 +50,8 @@ class Training:
 
     def _finite(self) -> list[Found]:
         if self._error is not None:
+            self._error_seen = True
+            atexit.unregister(self.cancel_tasks)
             raise self._error
         return [found for found in self._optima if np.isfinite(found.outcome.loss)]
 
@@ -72,12 +76,19 @@ class Training:
         return self.get_latest()
 
     def cancel_tasks(self) -> None:
-        """Stop the search. What it found stays available, and a Dask client stays open."""
+        """Stop the search. What it found stays available, and a Dask client stays open.
+
+        If an error ended the search and has not been raised yet, it is now.
+        """
         self._stop.set()
         self._thread.join()
+        if not self._error_seen:
+            self._finite()
 
     def kill_client(self) -> None:
         """Stop the search and close its Dask client, if it has one."""
-        self.cancel_tasks()
-        if self._client is not None:
-            self._client.close()
+        try:
+            self.cancel_tasks()
+        finally:
+            if self._client is not None:
+                self._client.close()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fvgp_jax.gp.prediction import TRIAL_NOISE
-from fvgp_jax.threads import sharing_cores
+from fvgp_jax.threads import imported, sharing_cores
 from fvgp_jax.tracing import Array, on_host
 from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.search import Limits, Outcome, Status
@@ -65,6 +65,7 @@ class ScipySearch:
     constraints: tuple[Constraint, ...]
 
     def __post_init__(self) -> None:
+        imported("scipy.optimize")  # now, and not in a thread that runs beside the user's own code
         name, known = str(self.method).lower(), _BOUNDED | _NEWTON | {"bfgs", "cg"}
         if not callable(self.method) and name not in known:
             raise ValueError(
@@ -76,8 +77,7 @@ class ScipySearch:
             )
 
     def __call__(self, loss: Any, limits: Limits, start: Array) -> Outcome:
-        from scipy import optimize
-
+        optimize = imported("scipy.optimize")
         space, start, name = loss.space, limits.clip(start), str(self.method).lower()
         free = limits.lower < limits.upper
         best, steps = Outcome(start, np.inf, Status.FAILED, 0), 0

@@ -5,6 +5,7 @@ what one station has of its own. For a component's mean, `spread` is that compon
 standard deviation: means tend to vary more where components are wide. Other fields have none.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import field
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.solvers import Exact, solver_of
-from fvgp_jax.threads import meanwhile
+from fvgp_jax.threads import imported, in_background
 from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
 from fvgp_jax.training.space import Space
 
@@ -88,12 +89,15 @@ class Smoother:
         """The posterior of every field, with leading axes (K, C)."""
         return self._each_field(_condition, (learners.point, observed))
 
-    def compile_meanwhile(self) -> None:
-        """Compile `smooth` and `condition` on other cores, while the start is being made."""
+    def compiling(self) -> AbstractContextManager[None]:
+        """Compile `smooth` and `condition` on other cores, while the block makes the start."""
+        imported("optax")
         ones = np.ones((1, 1, len(self.layout.y)), self.layout.y.dtype)
         arguments = self.learners(1, 1), Observed(ones, ones, ones)
-        meanwhile(self.smooth, *arguments, np.ones((), ones.dtype), np.zeros((), np.int32))
-        meanwhile(self.condition, *arguments)
+        schedule = np.ones((), ones.dtype), np.zeros((), np.int32)
+        return in_background(
+            partial(self.smooth, *arguments, *schedule), partial(self.condition, *arguments)
+        )
 
     def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
         # The fields go through vmap in blocks that fit the cache and serve every K.
@@ -157,8 +161,7 @@ def _each_of_block(function: Any, smoother: Smoother, rows: PyTree, shared: PyTr
 def _smooth(
     smoother: Smoother, learner: Learner, observed: Observed, rate: Array, age: Array
 ) -> tuple[Learner, Smoothed]:
-    import optax
-
+    optax = imported("optax")
     model, valid, (values, noise, _) = smoother.model, smoother.layout.valid, observed
     standard = smoother.standardise(observed)
 

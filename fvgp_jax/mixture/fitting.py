@@ -1,6 +1,7 @@
 """`fit_mixture`: from stations to a trained mixture of GPs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import field, replace
 from typing import Any
 
@@ -103,9 +104,9 @@ def fit_mixture(
     )
     if not traced:
         stations, smoother = placed_like((stations, smoother), None if devices else source)
-        smoother.compile_meanwhile()
 
-    with sharing_cores(), progress(None, "EM rounds", shown=not traced) as bar:
+    compiling = nullcontext() if traced else smoother.compiling()
+    with sharing_cores(), compiling, progress(None, "EM rounds", shown=not traced) as bar:
         em = JointEM(stations, moments, smoother, rounds, bar.update)
         if components is None:
             members, shares = best_blend(em)

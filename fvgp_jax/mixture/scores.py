@@ -15,6 +15,7 @@ from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.progress import progress
+from fvgp_jax.threads import imported
 from fvgp_jax.tracing import Array, on_host, take
 
 LEVELS = np.linspace(0, 1, 201)
@@ -135,8 +136,7 @@ def require_one(dist: Mixture) -> Mixture:
 
 def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
     """The Wasserstein-1 distance from one distribution, `dist[i]`, to observed values, (T,)."""
-    from scipy.stats import norm
-
+    ndtr = imported("scipy.special").ndtr
     dist, plain = require_one(dist), {"lower": -np.inf, "upper": np.inf}
     cells = Stations.from_samples(np.zeros(len(values)), values, weights=weights, **plain).points
     y, mass = (part.ravel()[cells.weights.ravel() > 0] for part in (cells.values, cells.weights))
@@ -144,7 +144,7 @@ def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
 
     def integral(t: Array) -> Array:  # of the unclipped CDF
         z = np.maximum((np.asarray(t)[..., None] - dist.component_means) / std, -1e3)
-        return (z * norm.cdf(z) + norm.pdf(z)) @ (dist.weights * std)
+        return (z * ndtr(z) + np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5) @ (dist.weights * std)
 
     def area(levels: np.ndarray) -> np.ndarray:  # under the quantile function, from 0 to each level
         inner = (levels > 0) & (levels < 1)

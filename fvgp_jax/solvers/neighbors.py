@@ -3,20 +3,19 @@
 Neighbours are numbered from 1; 0 stands for none, as in padding.
 """
 
-import collections
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from fvgp_jax.threads import imported
 
 _LEVELS = 4  # thinned copies of the data that a prediction also draws neighbours from
 _THINNING = 4
 
 
 def _tree(points: np.ndarray) -> Any:
-    from scipy.spatial import KDTree
-
-    return KDTree(points, balanced_tree=False)
+    return imported("scipy.spatial").KDTree(points, balanced_tree=False)
 
 
 def _shuffled(valid: np.ndarray) -> np.ndarray:
@@ -66,26 +65,44 @@ def prediction_width(count: int) -> int:
     return _nearest_count(count) + _LEVELS * min(-(-count // 2), 25)
 
 
-_trees: collections.OrderedDict[bytes, Any] = collections.OrderedDict()
+class _Index(NamedTuple):
+    """For the valid points and each thinned subset: their numbers, and their tree."""
+
+    points: np.ndarray
+    valid: np.ndarray
+    levels: list[tuple[np.ndarray, Any]]
+
+
+# A compiled prediction cannot hold a tree, so the latest ones are kept here, newest first.
+_indexes: list[_Index] = []
 _lock = threading.Lock()
+_KEPT_INDEXES, _KEPT_NUMBERS = 64, 2**22  # a mixture has an index for each field
+
+
+def _index_of(points: np.ndarray, valid: np.ndarray) -> _Index:
+    """The index of exactly these points: they are compared in full, as no checksum is certain."""
+    with _lock:
+        for index in _indexes:
+            pairs = (index.points[-1], points[-1]), (index.points, points), (index.valid, valid)
+            if all(np.array_equal(*pair) for pair in pairs):
+                return index
+        order = _shuffled(valid)
+        subsets = [order[: -(-len(order) // _THINNING**level)] for level in range(_LEVELS + 1)]
+        levels = [(np.r_[rows + 1, 0], _tree(points[rows])) for rows in subsets]
+        _indexes.insert(0, _Index(points.copy(), valid.copy(), levels))
+        held = np.cumsum([index.points.size for index in _indexes])
+        del _indexes[np.clip((held <= _KEPT_NUMBERS).sum(), 1, _KEPT_INDEXES) :]
+        return _indexes[0]
 
 
 def prediction_sets(
-    count: int, name: np.ndarray, points: np.ndarray, valid: np.ndarray, new: np.ndarray
+    count: int, points: np.ndarray, valid: np.ndarray, new: np.ndarray
 ) -> np.ndarray:
     """For each new point, its nearest rows and the nearest of ever thinner subsets: (M, width).
 
-    Inside a gap the nearest rows all lie on one edge; the thinned ones surround it. `name`
-    identifies the points, whose trees are kept for the next call.
+    Inside a gap the nearest rows all lie on one side, so we add neighbours from coarser subsets.
     """
-    with _lock:
-        if name.tobytes() not in _trees:
-            order = _shuffled(valid)
-            subsets = [order[: -(-len(order) // _THINNING**level)] for level in range(_LEVELS + 1)]
-            _trees[name.tobytes()] = [(np.r_[rows + 1, 0], _tree(points[rows])) for rows in subsets]
-            while len(_trees) > 1 and len(_trees) * len(points) > 2**20 or len(_trees) > 64:
-                _trees.popitem(last=False)
-        levels = _trees[name.tobytes()]
+    levels = _index_of(points, valid).levels
     thinned = (prediction_width(count) - _nearest_count(count)) // _LEVELS
     sets = np.hstack(
         [

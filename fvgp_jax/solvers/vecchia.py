@@ -18,6 +18,7 @@ from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Hints, Params
 from fvgp_jax.solvers import closed_form, conditionals, dense, neighbors
 from fvgp_jax.solvers.exact import system
+from fvgp_jax.threads import imported
 from fvgp_jax.tracing import Array, call_host, is_traced, on_host
 
 
@@ -27,7 +28,6 @@ class Nearby(NamedTuple):
     data: Data
     points: Array
     scales: Array
-    name: Array  # a checksum of the points
     jitter: Array
     usable: Array
 
@@ -111,20 +111,18 @@ class Vecchia:
         usable = (
             jnp.isfinite(added + model.mean_at(params, data.x)).all() & jnp.isfinite(points).all()
         )
-        marked = jnp.where(data.valid[:, None], points, 1 + points.max())
-        bits = jax.lax.bitcast_convert_type(marked, np.uint32).ravel()
-        place = jnp.arange(1, 2 * bits.size, 2, np.uint32)
-        name = jnp.stack([(bits * place**power).sum(dtype=np.uint32) for power in (1, 2, 3)])
-        return Nearby(data, points, scales, name, jnp.max(added), usable)
+        usable &= jnp.isfinite(data.y).all()
+        # The host's search refuses NaN, which under vmap would fail the whole batch.
+        return Nearby(data, jnp.where(usable, points, 0), scales, jnp.max(added), usable)
 
     def moments(self, model: Model, params: Params, state: Nearby, x: Array) -> tuple[Array, Array]:
+        imported("scipy.spatial")  # here, and not in the thread in which XLA calls the host
         count, new = self._count(len(state.points)), model.features_at(params, x)
         origin = model.features_at(params, state.data.x[jnp.argmax(state.data.valid)][None])
-        where = jax.lax.stop_gradient(
-            (state.points, state.data.valid, (new - origin) / state.scales[None])
-        )
+        places = jnp.nan_to_num((new - origin) / state.scales[None])
+        where = jax.lax.stop_gradient((state.points, state.data.valid, places))
         shape = jax.ShapeDtypeStruct((len(x), neighbors.prediction_width(count)), np.int32)
-        sets = call_host(partial(neighbors.prediction_sets, count), shape, state.name, *where)
+        sets = call_host(partial(neighbors.prediction_sets, count), shape, *where)
 
         def one(rows: tuple[Array, Array]) -> tuple[Array, Array]:
             features, near = system(model, params, _gathered(state.data, rows[0]), strips=False)
@@ -135,7 +133,8 @@ class Vecchia:
 
         block = min(max(2**16 // shape.shape[1] ** 2, 1), len(x))
         shift, variance = map_blocks(jax.vmap(one), (sets, new), block, traced=True)
-        return model.mean_at(params, x) + shift[:, 0], variance[:, 0]
+        failed = jnp.where(state.usable & jnp.isfinite(new).all(axis=1), 0, jnp.nan)
+        return model.mean_at(params, x) + shift[:, 0] + failed, variance[:, 0] + failed
 
     def covariance(self, model: Model, params: Params, state: Nearby, x: Array) -> Array:
         raise NotImplementedError(

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fvgp_jax.threads import imported
 from fvgp_jax.tracing import Array, select
 from fvgp_jax.training.search import Limits, Loss, Search
 
@@ -29,8 +30,7 @@ class Optax:
 
     @partial(jax.jit, static_argnums=0)
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
-        import optax
-
+        optax = imported("optax")
         value, gradient = loss.with_gradient(search.trial)
         new, _ = search.having_seen(value, gradient)
         downhill = jnp.where(limits.lower < limits.upper, gradient, 0)

@@ -3,15 +3,16 @@
 Outside a transform this bookkeeping runs in NumPy, where it needs no compilation.
 """
 
-import functools
+import contextlib
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.threads import meanwhile
+from fvgp_jax.threads import imported, in_background
 from fvgp_jax.tracing import Array, is_traced, namespace, on_host, select
 from fvgp_jax.training.search import Limits, Loss, Search
 
@@ -55,16 +56,17 @@ class LBFGS:
         return LBFGS(_Curvature(count, moves, turns * factor, weights / factor))
 
     def start(self, point: Array) -> Search:
-        if not is_traced(point):
-            _compile_meanwhile(len(point), point.dtype)
         zeros, one = np.zeros(point.shape, point.dtype), np.ones((), point.dtype)
         return Search.at(
             point, (_Line(self.known or _Curvature.unknown(zeros), zeros, one, one), 0 * one)
         )
 
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
+        first = not is_traced(search.steps) and search.steps == 0
+        with _compiling(search) if first else contextlib.nullcontext():
+            value, gradient = on_host(loss.with_gradient(search.trial))
         with np.errstate(all="ignore"):  # failed trials are infinite, and are never selected
-            return advance(search, *on_host(loss.with_gradient(search.trial)), limits)
+            return advance(search, value, gradient, limits)
 
 
 def advance(search: Search, loss: Array, gradient: Array, limits: Limits) -> Search:
@@ -123,7 +125,7 @@ def _precondition(
     curvature: _Curvature, move: Array, turn: Array, gradient: Array, first: Array
 ) -> tuple[Array, _Curvature]:
     """Learn a pair, or forget all if it is unusable; then apply the inverse Hessian's model."""
-    import optax  # a quarter of a second, so only once it is needed
+    optax = imported("optax")
 
     # The first point has no pair of its own. It learns the last known one again, if there is one.
     last = jax.tree.map(lambda a: a[(curvature.count - 2) % len(curvature.moves)], curvature[1:3])
@@ -138,8 +140,9 @@ def _precondition(
     return scaled, _Curvature(state.count, *state[3:])
 
 
-@functools.cache
-def _compile_meanwhile(size: int, dtype: np.dtype) -> None:
-    """Import optax and compile its part on another core, while the likelihood is compiled."""
-    zeros = np.zeros(size, dtype)
-    meanwhile(_precondition, _Curvature.unknown(zeros), zeros, zeros, zeros, np.True_)
+def _compiling(search: Search) -> contextlib.AbstractContextManager[None]:
+    """Compile optax's part on another core, while the likelihood is compiled."""
+    imported("optax")
+    zeros = np.zeros(search.point.shape, search.point.dtype)
+    arguments = _Curvature.unknown(zeros), zeros, zeros, zeros, np.True_
+    return in_background(partial(_precondition, *arguments))

@@ -13,6 +13,7 @@ from fvgp_jax.data import Data
 from fvgp_jax.devices import as_devices
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
+from fvgp_jax.threads import imported
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
 from fvgp_jax.training import nuts
 from fvgp_jax.training.curvature import hessian
@@ -151,8 +152,7 @@ def sample_loss(key: Array, loss: Loss, natural_prior: bool, plan: nuts.Plan) ->
 @jax.jit
 def _summarised(target: _Target, positions: Array) -> tuple[Array, Array, Array]:
     """Parameters, (chains, draws, P), with the split R-hat and effective size of each, (P,)."""
-    from blackjax import diagnostics
-
+    diagnostics = imported("blackjax").diagnostics
     space, (chains, draws, _) = target.loss.space, positions.shape
     points = jax.vmap(jax.vmap(target.point))(positions)[0]
     halves = points[:, : draws // 2 * 2].reshape(2 * chains, draws // 2, -1)

@@ -13,7 +13,7 @@ import numpy as np
 from fvgp_jax.devices import Devices, shard_rows
 from fvgp_jax.inputs import require_count
 from fvgp_jax.progress import progress
-from fvgp_jax.threads import sharing_cores
+from fvgp_jax.threads import imported, sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, select
 
 _BURST = 10
@@ -54,8 +54,8 @@ class _Stage(NamedTuple):
 
 
 def _adapters(target: Array = 0.8) -> tuple[Any, Any]:
-    from blackjax.adaptation import mass_matrix, step_size
-
+    mass_matrix = imported("blackjax.adaptation.mass_matrix")
+    step_size = imported("blackjax.adaptation.step_size")
     # A window is too short to replace the Laplace approximation, so that counts as 30 draws.
     return step_size.dual_averaging_adaptation(target), mass_matrix.mass_matrix_adaptation(
         False, 30.0
@@ -103,8 +103,7 @@ def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> A
 
 
 def _schedule(warmup: int, total: int) -> _Stage:
-    from blackjax.adaptation.staged_adaptation import build_schedule
-
+    build_schedule = imported("blackjax.adaptation.staged_adaptation").build_schedule
     # Short buffers: the chains start in the bulk, with a fair mass matrix.
     with jax.ensure_compile_time_eval():
         windows = np.asarray(build_schedule(warmup, warmup // 10, warmup // 5, warmup // 5), bool)
@@ -113,8 +112,7 @@ def _schedule(warmup: int, total: int) -> _Stage:
 
 
 def _start(key: Array, density: Any) -> _Chain:
-    import blackjax
-
+    blackjax = imported("blackjax")
     (start_step_size, _, _), (start_mass, _, _) = _adapters()
     position = jax.random.normal(key, density.centre.shape, density.centre.dtype)
 
@@ -138,8 +136,7 @@ def _start(key: Array, density: Any) -> _Chain:
 def _advance(
     key: Array, chain: _Chain, density: Any, stages: _Stage, target: Array
 ) -> tuple[_Chain, Any]:
-    import blackjax
-
+    blackjax = imported("blackjax")
     (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters(target)
 
     def step(chain: _Chain, stage: _Stage) -> tuple[_Chain, tuple[Array, Array]]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from fvgp_jax.threads import with_these_settings
+from fvgp_jax.threads import imported, with_these_settings
 
 
 def map_unordered(
@@ -28,8 +28,7 @@ def map_unordered(
         pool = ThreadPoolExecutor(threads)
         call = with_these_settings(functools.partial(function, stop=stop))
     else:
-        import cloudpickle
-
+        cloudpickle = imported("cloudpickle")
         pool = client.get_executor(pure=False)
         # JAX arrays would come back in the worker's default precision, so they travel inside
         # bytes that are opened only once the precision is set.

@@ -132,3 +132,25 @@ def test_refusals():
         fv.fit(fv.Model(solver=fv.Vecchia(5)), fv.prepare(FEW, PARAMS, data))
     with pytest.raises(ValueError, match="Vecchia"):
         fv.fit(fv.Model(), fv.Data(np.arange(10**6), np.zeros(10**6)))
+
+
+def test_a_prediction_does_not_depend_on_an_earlier_one():
+    x = oracles.problem(2001)[0]
+    y, new = np.sin(5 * x).sum(axis=1), oracles.problem(50, seed=1)[0]
+    first, mirrored = (
+        fv.predict(fv.condition(FEW, PARAMS, fv.Data(x * signs, y)), new * signs).mean
+        for signs in ([[1, 1]], [[1, -1]])
+    )
+    assert_close(mirrored, first)
+    assert np.std(first - np.sin(5 * new).sum(axis=1)) < 0.02
+
+
+def test_nan_in_one_member_of_a_batch_spoils_no_other():
+    def mean(x, new):
+        return fv.predict(fv.condition(FEW, PARAMS, fv.Data(x, Y)), new).mean
+
+    x, new = np.array([X, X, X]), np.array([NEW, NEW, NEW])
+    x[2, 4, 0] = new[1, 2, 1] = np.nan
+    got, expected = jax.jit(jax.vmap(mean))(x, new), np.tile(mean(X, NEW), (3, 1))
+    expected[1, 2] = expected[2] = np.nan
+    np.testing.assert_allclose(got, expected, rtol=1e-10)
