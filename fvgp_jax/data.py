@@ -1,23 +1,28 @@
 """Observations: `Data`, and `stack` for batches of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
 import jax
+import numpy as np
 from jax.tree_util import GetAttrKey
 
 from fvgp_jax import inputs
 from fvgp_jax.padding import capacity, pad_rows
+from fvgp_jax.schema import Schema, positions
+from fvgp_jax.tables import Table, read
 from fvgp_jax.tracing import (
     Array,
     PyTree,
     as_numpy_state,
     brief_repr,
     following,
+    from_numpy_state,
     is_traced,
     namespace,
+    read_only,
     stack_trees,
 )
 
@@ -28,10 +33,11 @@ _leaves_of = attrgetter(*_LEAVES)
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False, init=False)
 class Data:
-    """Observations y at locations x. A pytree.
+    """Observations y at locations x. A pytree, whose arrays are read-only.
 
     Args:
-        x: Locations, (N, D) or (N,). Times are read as Unix seconds.
+        x: Locations, (N, D) or (N,): an array, a data frame or a dict of columns. Times are held
+            as Unix seconds.
         y: Values, (N,) or (N, 1).
         noise_variance: Known noise variance (not standard deviation), (N,) or one number.
             The model's own noise adds to it.
@@ -45,25 +51,30 @@ class Data:
     noise_variance: Array
     valid: Array
     neighbors: Array  # set by `prepare`; else None
-    columns: inputs.Columns
+    schema: Schema
 
     def __init__(
         self, x: Any, y: Any, *, noise_variance: Any = None, valid: Any = None, dtype: Any = None
     ) -> None:
         dtype = inputs.require_precision(dtype)
         inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid)
-        columns = inputs.column_names(x)
-        x = inputs.as_inputs(x, "x", dtype)
-        y = inputs.as_per_point(y, "y", x, dtype)
+        table = inputs.as_table(x, "x")
+        valid = inputs.as_mask(valid, table.values)
+        x = inputs.rounded(table, "x", dtype, valid)
+        values = inputs.as_per_point(y, "y", x, None)[:, None]
+        y = inputs.rounded(Table(values, Schema()), "y", dtype, valid, x=False)[:, 0]
         noise = 0.0 if noise_variance is None else noise_variance
         noise = inputs.as_per_point(noise, "noise_variance", x, dtype, scalar=True)
-        valid = inputs.as_mask(valid, x)
         inputs.require_finite(x, "x", valid, "Remove it, or mark it False in valid=.")
         inputs.require_finite(y, "y", valid)
         inputs.require_non_negative(noise, "noise_variance", valid)
-        vars(self).update(
-            x=x, y=y, noise_variance=noise, valid=valid, neighbors=None, columns=columns
-        )
+        arrays = read_only({"x": x, "y": y, "noise_variance": noise, "valid": valid})
+        vars(self).update(arrays, neighbors=None, schema=table.schema)
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns of x; None if it had none."""
+        return self.schema.names
 
     @staticmethod
     def from_outputs(x: Any, y: Any, *, noise_variance: Any = None, dtype: Any = None) -> "Data":
@@ -71,39 +82,50 @@ class Data:
 
         x is (N, D), and y is (N, T) with NaN where an output was not measured. `noise_variance`
         broadcasts to y. The result has N T rows [x, output number], output 0 first.
+        Predictions at points without that last column are (M, T).
         """
-        inputs.require_same_order(x=x, y=y)
-        x, y = inputs.as_inputs(x, "x"), inputs.as_inputs(y, "y")
+        inputs.require_same_order(x=x, y=y, noise_variance=noise_variance)
+        table, (y, outputs) = inputs.as_table(x, "x"), inputs.as_table(y, "y")
+        x = inputs.rounded(table, "x", inputs.require_precision(dtype))
+        schema = Schema(table.schema.columns, outputs.labels or tuple(range(y.shape[1])))
         if len(x) != len(y):
             raise ValueError(f"y has shape {y.shape} but x has shape {x.shape}. Pass (N, T).")
-        xp = namespace(x, y, noise_variance)
-        noise = inputs.as_floats(0 if noise_variance is None else noise_variance, "noise_variance")
+        given = 0 if noise_variance is None else noise_variance
+        noise, named = read(given, "noise_variance", y.shape[1])
+        noise = noise[0] if noise.shape == (1, y.shape[1]) else noise
+        xp = namespace(x, y, noise)
         if noise.shape not in ((), y.shape[1:], y.shape):
             raise ValueError(f"noise_variance has shape {noise.shape} but y has shape {y.shape}.")
-        output = xp.repeat(xp.arange(y.shape[1]), len(x))
+        if named.labels and y.shape[1] > 1:
+            noise = noise[
+                ...,
+                np.array(positions(outputs.labels or named.labels, named.labels, "noise_variance")),
+            ]
+        output = xp.repeat(xp.arange(y.shape[1], dtype=x.dtype), len(x))
         rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
-        return Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
+        data = Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
+        return data.unchecked(schema=schema)
 
-    __getstate__, __repr__ = as_numpy_state, brief_repr
+    __getstate__, __setstate__, __repr__ = as_numpy_state, from_numpy_state, brief_repr
 
-    def tree_flatten(self) -> tuple[tuple[Array, ...], inputs.Columns]:
-        return _leaves_of(self), self.columns
+    def tree_flatten(self) -> tuple[tuple[Array, ...], Schema]:
+        return _leaves_of(self), self.schema
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], inputs.Columns]:
-        return [(GetAttrKey(name), getattr(self, name)) for name in _LEAVES], self.columns
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Schema]:
+        return [(GetAttrKey(name), getattr(self, name)) for name in _LEAVES], self.schema
 
     @classmethod
-    def tree_unflatten(cls, columns: inputs.Columns, leaves: Sequence[Array]) -> "Data":
+    def tree_unflatten(cls, schema: Schema, leaves: Sequence[Array]) -> "Data":
         # JAX rebuilds pytrees from batched arrays and placeholders, which the checks would refuse.
         data = object.__new__(cls)
-        vars(data).update(zip(_LEAVES, leaves, strict=True), columns=columns)
+        vars(data).update(zip(_LEAVES, leaves, strict=True), schema=schema)
         return data
 
     def unchecked(self, **changes: Any) -> "Data":
         """A copy with some fields replaced, without conversion or checks."""
         fields = vars(self) | changes
-        return self.tree_unflatten(fields["columns"], [fields[name] for name in _LEAVES])
+        return self.tree_unflatten(fields["schema"], [fields[name] for name in _LEAVES])
 
     def padded(self, size: int) -> "Data":
         """The same observations, followed by masked rows up to `size`."""
@@ -119,12 +141,27 @@ class Data:
             noise_variance=xp.where(valid, self.noise_variance, 0),
         )
 
-    def with_column_order(self, columns: inputs.Columns, name: str) -> "Data":
-        """The same observations with named columns of x in the given order."""
-        order = inputs.column_order(self.columns, columns, name)
-        return self.unchecked(
-            x=self.x if isinstance(order, slice) else self.x[:, order], columns=columns
+    def unlabelled(self) -> "Data":
+        """The same observations without their schema, which compiled code must not depend on."""
+        return self.unchecked(schema=Schema())
+
+    def continuing(self, other: "Data", name: str) -> "Data":
+        """The same observations with the columns and the output numbers of `other`."""
+        x = other.schema.aligned(self.x, self.schema, name, other.x)
+        return (
+            self.unchecked(x=x)
+            .renumbered(other.schema.outputs, name)
+            .unchecked(schema=other.schema)
         )
+
+    def renumbered(self, outputs: tuple[Any, ...], name: str) -> "Data":
+        """The same observations, with each output numbered by its place among these labels."""
+        own, x = self.schema.outputs, self.x
+        if not own or not outputs or own == outputs:
+            return self
+        xp, numbers = namespace(x), positions(own, outputs, name, len(outputs), of_data=False)
+        x = xp.column_stack([x[:, :-1], xp.asarray(numbers, x.dtype)[x[:, -1].astype(int)]])
+        return self.unchecked(x=x, schema=replace(self.schema, outputs=outputs))
 
 
 def require_single(data: Data) -> Data:
@@ -142,7 +179,7 @@ def require_single(data: Data) -> Data:
 
 def at_capacity(data: Data, *context: PyTree) -> Data:
     """The data as compiled code receives it: padded and on its device, unless under a transform."""
-    data = data.unchecked(columns=None)
+    data = data.unlabelled()
     if is_traced(data, context):
         return data
     return following(data.padded(capacity(len(data.y))), data)
@@ -160,7 +197,8 @@ def require_alike(datasets: Sequence[Data]) -> list[Data]:
                 f"datasets[{i}] has x of {data.x.dtype} {data.x.shape} but datasets[0] has "
                 f"{first.x.dtype} {first.x.shape}. Only N may differ."
             )
-    return [d.with_column_order(first.columns, f"datasets[{i}]") for i, d in enumerate(datasets)]
+    labelled = next((data for data in datasets if data.columns), first)
+    return [data.continuing(labelled, f"datasets[{i}]") for i, data in enumerate(datasets)]
 
 
 def stack(datasets: Sequence[Any]) -> Any:

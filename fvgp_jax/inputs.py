@@ -1,15 +1,21 @@
-"""The one conversion from what users pass (lists, pandas, timestamps, ...) to checked arrays."""
+"""From what users pass to checked arrays of the right shapes."""
 
-import datetime
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from narwhals.dependencies import is_pandas_like_dataframe, is_pandas_like_series
 
+from fvgp_jax.schema import NUMBER, TIME, Column, Schema
+from fvgp_jax.tables import Table, read
 from fvgp_jax.tracing import Array, is_traced, namespace
 
-Columns: TypeAlias = tuple[str, ...] | None
+# Rounding may move a point by this share of the gap between points, and a value by this share of
+# the values' range: about the least noise that float32 can model.
+_BLUR_OF_GAP, _BLUR_OF_RANGE = 0.05, 2e-3
+
+GENERATOR = "threefry2x32"
 
 
 def require_precision(dtype: Any) -> np.dtype:
@@ -26,96 +32,103 @@ def require_precision(dtype: Any) -> np.dtype:
     return dtype
 
 
-def _number(value: Any) -> float:
-    if isinstance(value, datetime.datetime) and value == value:  # NaT equals nothing
-        return (value if value.tzinfo else value.replace(tzinfo=datetime.UTC)).timestamp()
-    if isinstance(value, datetime.date) and value == value:
-        return (value - datetime.date(1970, 1, 1)).total_seconds()
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if value is None or str(value) in ("<NA>", "NaT"):
-        return np.nan
-    if isinstance(value, np.datetime64 | np.timedelta64):
-        return float(as_floats(value, "a time"))
-    if isinstance(value, str | bytes):
-        raise TypeError(f"found the text {value!r}")
-    return float(value)
+def _cast(array: Array, dtype: Any) -> Array:
+    if dtype is None:
+        return array
+    strong = array.dtype == dtype and not getattr(array, "weak_type", False)
+    return array if strong else array.astype(dtype)
 
 
 def as_floats(value: Any, name: str, dtype: Any = np.float64) -> Array:
     """A float array of any shape. Times become Unix seconds and missing entries NaN.
 
-    JAX arrays stay where they are. Anything else becomes a NumPy copy, so that the caller's
-    later edits cannot reach it.
+    JAX arrays stay where they are. Anything else becomes a NumPy copy.
     """
-    if isinstance(value, list | tuple) and is_traced(value):
-        value = jnp.asarray(value)
-    if isinstance(value, jax.Array) and not jnp.iscomplexobj(value):
-        return value if value.dtype == dtype and not value.weak_type else value.astype(dtype)
-    try:
-        array = np.asarray(value)
-        if array.dtype.kind == "M":
-            array = array.astype("datetime64[us]") - np.datetime64(0, "us")
-        if array.dtype.kind == "m":
-            array = array / np.timedelta64(1, "s")
-        if array.dtype.kind == "c":
-            raise TypeError("found complex numbers")
-        if array.dtype.kind in "OUS":
-            array = np.reshape([_number(entry) for entry in array.ravel().tolist()], array.shape)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
-    if np.ma.is_masked(value):
-        array = np.where(value.mask, np.nan, array)
-    return array.astype(dtype)
+    return _cast(read(value, name).values, dtype)
 
 
-def column_names(x: Any) -> Columns:
-    """The column names of a data frame; None for anything else."""
-    names = tuple(getattr(x, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
-
-
-def as_table(x: Any, dimension: int) -> Any:
-    """One row of a data frame as a frame again, so that its names count; anything else as it is."""
-    is_row = hasattr(x, "iloc") and x.shape == (dimension,) and dimension > 1
-    return x.to_frame().T if is_row else x
-
-
-def as_inputs(x: Any, name: str = "x", dtype: Any = np.float64) -> Array:
-    """Locations as (N, D); a vector is N points in one dimension."""
-    array = as_floats(x, name, dtype)
+def as_table(value: Any, name: str, width: int | None = None) -> Table:
+    """At least one row, as (N, D) of any precision. A vector is a column, or a row of `width`."""
+    array, schema = read(value, name, width)
     if array.ndim not in (1, 2) or array.size == 0:
         problem = "is empty" if array.size == 0 else f"has shape {array.shape}"
         raise ValueError(f"{name} {problem}. Pass at least one point, with shape (N, D) or (N,).")
-    return array.reshape(len(array), -1)
+    return Table(array.reshape(len(array), -1), schema)
 
 
-def column_order(given: Columns, expected: Columns, name: str) -> list[int] | slice:
-    """The index that puts columns named `given` in the order `expected`."""
-    if given is None or expected is None or given == expected:
-        return slice(None)
-    if sorted(given) != sorted(expected):
-        raise ValueError(
-            f"{name} has the columns {list(given)} but the data has {list(expected)}. "
-            "Pass the same columns, in any order."
-        )
-    return [given.index(column) for column in expected]
+def rounded(table: Table, name: str, dtype: Any, valid: Array = None, *, x: bool = True) -> Array:
+    """The locations, or without `x` the values, in `dtype`; unless an offset would blur them."""
+    array = _cast(table.values, dtype)
+    columns = table.schema.of_width(array.shape[1])
+    at_risk = [i for i, column in enumerate(columns) if dtype == np.float32 or column.kind == TIME]
+    for i in () if not at_risk or is_traced(array, valid) else at_risk:
+        rows = np.isfinite(np.asarray(array)[:, i]) & (True if valid is None else np.asarray(valid))
+        given, held = (np.asarray(a)[rows, i] for a in (table.values, array))
+        if rows.any() and _is_blurred(given, held, len(columns) if x else 0, columns[i]):
+            size, span = np.abs(held).max(), np.ptp(given)
+            where = f"{name}, in column {columns[i].name or i!r}," if len(columns) > 1 else name
+            raise ValueError(
+                f"{where} spans only {span:.3g} at an offset of {size:.3g}, where "
+                f"{np.dtype(dtype)} has steps of {np.spacing(size):.3g}. Subtract the offset first"
+                f"{', or use float64' if dtype == np.float32 else ''}."
+            )
+    return array
 
 
-def as_new_inputs(x: Any, known: Array, columns: Columns = None, name: str = "x_new") -> Array:
+def _is_blurred(given: np.ndarray, held: np.ndarray, dimension: int, column: Column) -> bool:
+    """Of one column of locations in so many dimensions; or, for 0, of values."""
+    size, span = np.abs(held).max(), np.ptp(given)
+    error, gaps = np.spacing(size) / 2, len(held) ** (1 / max(dimension, 1))
+    if not size > 2 * span > 0 or error <= span * (
+        _BLUR_OF_GAP / gaps if dimension else _BLUR_OF_RANGE
+    ):
+        return False
+    if not dimension:
+        return bool((held != given).any())
+    # Numbers that came rounded already show it by their ties, and times are never exact.
+    distinct = len(np.unique(held))
+    inexact = (held != given).any() or distinct < len(held) or column.kind == TIME
+    return bool(inexact and error > span * _BLUR_OF_GAP / min(gaps, distinct))
+
+
+def as_new_inputs(x: Any, known: Array, schema: Schema, name: str = "x_new") -> Array:
     """Prediction points as (M, D), matched to the training inputs `known`, (N, D)."""
-    dimension = known.shape[1]
-    array = as_floats(x := as_table(x, dimension), name, known.dtype)
-    if array.ndim < 2 and (dimension == 1 or array.size in (0, dimension)):
+    return _matched(read(x, name, known.shape[1]), known, schema, name)
+
+
+def _matched(table: Table, known: Array, schema: Schema, name: str) -> Array:
+    array, dimension = table.values, known.shape[1]
+    if array.ndim < 2 and (dimension == 1 or array.size == 0):
         array = array.reshape(array.size // dimension, dimension)
-    order = column_order(column_names(x), columns, name)
+    if array.ndim == 2 and (array.shape[1] == dimension or (schema.names and table.schema.names)):
+        array = schema.aligned(array, table.schema, name, known)
     if array.ndim != 2 or array.shape[1] != dimension:
         raise ValueError(
             f"{name} has shape {array.shape} but the training inputs have shape {known.shape}. "
             f"Pass shape (M, {dimension}), one row per point."
         )
+    array = _cast(array, known.dtype)
     require_finite(array, name, cure="Remove that row.")
-    return array if isinstance(order, slice) else array[:, order]
+    return array
+
+
+def as_queries(x: Any, known: Array, schema: Schema) -> tuple[Array, tuple[int, ...]]:
+    """`as_new_inputs`, and the shape of an answer for those rows: (M,).
+
+    If the data has T outputs and x has no column of output numbers, each point is asked for every
+    output: the rows are (M T, D + 1), and the shape is (M, T).
+    """
+    name, width, count = "x_new", known.shape[1], len(schema.outputs)
+    table = read(x, name, width)
+    numbered = table.values.shape[1:] == (width,)
+    numbered &= any(column.kind == NUMBER for column in table.schema.of_width(width))
+    if not count or numbered:
+        rows = _matched(table, known, schema, name)
+        return rows, (len(rows),)
+    points = as_new_inputs(x, namespace(known).asarray(known)[:, :-1], schema)
+    xp = namespace(points)
+    numbers = xp.tile(xp.arange(count, dtype=points.dtype), len(points))
+    return xp.column_stack([xp.repeat(points, count, axis=0), numbers]), (len(points), count)
 
 
 def as_per_point(value: Any, name: str, x: Array, dtype: Any, *, scalar: bool = False) -> Array:
@@ -132,12 +145,12 @@ def as_per_point(value: Any, name: str, x: Array, dtype: Any, *, scalar: bool = 
 
 
 def as_mask(valid: Any, x: Array) -> Array:
-    """The `valid` argument as (N,) booleans."""
+    """The `valid` argument as (N,) booleans. NA, as `np.isfinite` gives for NA, is False."""
     if valid is None:
         return np.ones(len(x), bool)
     mask = as_per_point(valid, "valid", x, np.float32)
     if not is_traced(mask):
-        mask = np.asarray(mask)
+        mask = np.where(np.isnan(mask), 0, mask)
         if not np.isin(mask, (0, 1)).all():
             raise ValueError("valid must hold True or False for each row, not row numbers.")
         if not mask.any():
@@ -155,7 +168,10 @@ def _refuse_rows(bad: np.ndarray, valid: Array, message: str) -> None:
 def require_finite(array: Array, name: str, valid: Array = True, cure: str = "") -> None:
     """Refuse NaN and infinity in the valid rows, if the values are concrete."""
     if not is_traced(array, valid) and not np.isfinite(array).all():
-        cure = cure or f"Remove it, or mask it with valid=, as in valid=np.isfinite({name})."
+        cure = (
+            cure
+            or f"Remove it, or mask it: valid=np.isfinite({name}), in polars {name}.is_finite()."
+        )
         message = f"{name} is NaN or infinite in {{row}}. {cure}"
         _refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
 
@@ -168,18 +184,47 @@ def require_non_negative(array: Array, name: str, valid: Array = True) -> None:
 
 
 def require_same_order(**tables: Any) -> None:
-    """Refuse pandas objects that hold the same labels in different orders.
+    """Refuse pandas objects that hold labels in common, but in different orders.
 
     Rows are paired by position. Such objects could as well be meant to pair by label.
     """
-    labelled = [(name, t.index) for name, t in tables.items() if hasattr(t, "iloc")]
+    for name, table in list(tables.items()):
+        if isinstance(table, Mapping):
+            tables |= {f"{name}[{label!r}]": column for label, column in table.items()}
+    labelled = [
+        (name, table.index)
+        for name, table in tables.items()
+        if is_pandas_like_series(table) or is_pandas_like_dataframe(table)
+    ]
     for name, index in labelled[1:]:
         first, labels = labelled[0]
-        if not index.equals(labels) and len(index) == len(labels) and index.isin(labels).all():
+        if index.equals(labels) or (len(index), index.nlevels) != (len(labels), labels.nlevels):
+            continue
+        own, others = index[index.isin(labels)], labels[labels.isin(index)]
+        if len(own) != len(others):
+            own, others = own.unique(), others.unique()
+        if not own.equals(others):
             raise ValueError(
                 f"{first} and {name} have the same index labels in different orders. Pair them "
                 f"by label with {name}.loc[{first}.index], or by position with {name}.to_numpy()."
             )
+
+
+def as_key(key: Any) -> Array:
+    """One random key, of the generator whose draws do not depend on padding or on vmap."""
+    raw = isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.ndim == 1
+    key = jax.random.wrap_key_data(key) if raw else key
+    if not isinstance(key, jax.Array) or not jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        raise TypeError(f"key must be a random key, as jax.random.key(0), not {key!r}.")
+    if key.shape != ():
+        raise ValueError(f"key holds {key.shape} keys. Pass one, or use jax.vmap over them.")
+    if str(jax.random.key_impl(key)) == GENERATOR:
+        return key
+    words = jax.random.key_data(key)
+    key = jax.random.key(0, impl=GENERATOR)
+    for i in range(len(words)):
+        key = jax.random.fold_in(key, words[i])
+    return key
 
 
 def require_count(value: Any, name: str, least: int = 1) -> int:

@@ -1,17 +1,22 @@
 """`Model`: the functions that make up a Gaussian process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
 
 from fvgp_jax import kernels, means
 from fvgp_jax import noise as noises
-from fvgp_jax.parameters import Params
+from fvgp_jax.kernels.composed import map_leaves
+from fvgp_jax.parameters import Params, name_clash
+from fvgp_jax.schema import Column, Schema
+from fvgp_jax.snapshots import is_built_in, snapshot
 from fvgp_jax.tracing import Array, namespace
 
 PointFunction: TypeAlias = Callable[[Array, Params], Array]
+
+_READ_BESIDE_TERMS = ("mean", "slope", "origin", "noise_variance")  # by the built-in mean and noise
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,42 @@ class Model:
                     f"{name} must be a function, not {piece!r}. Numbers belong in params, known "
                     "noise in Data(noise_variance=), and no mean is mean=means.zero."
                 )
+        if (
+            self.solver is not None
+            and not hasattr(self.solver, "moments")
+            or isinstance(self.solver, type)
+        ):
+            raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
+
+    def with_column_numbers(self, schema: Schema, width: int) -> "Model":
+        """The same model for data of this schema: its kernel picks columns by number, not name."""
+        if not (schema.names and hasattr(self.kernel, "map_parts")) or self.features is not None:
+            return self
+        kernel = map_leaves(lambda leaf, *_: leaf, self.kernel, None, schema.of_width(width))
+        return replace(self, kernel=kernel)
+
+    def snapshot(self, params: Params, x: Array) -> "Model":
+        """The same model, whose functions keep to what they compute now, for data x, (N, D)."""
+        pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
+        if all(map(is_built_in, (*pieces.values(), self.kernel))) and not hasattr(
+            self.kernel, "map_parts"
+        ):
+            return self
+
+        def point(width: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((1, width), x.dtype)
+
+        def of_kernel(leaf: Any, own: Params, columns: tuple[Column, ...]) -> Any:
+            return snapshot(leaf, point(len(columns)), point(len(columns)), own)
+
+        width = x.shape[1]
+        model = replace(self, **{n: snapshot(f, point(width), params) for n, f in pieces.items()})
+        if self.features is not None:
+            rows = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            width = jax.eval_shape(lambda x: self.features_at(params, x), rows).shape[1]
+        return replace(
+            model, kernel=map_leaves(of_kernel, self.kernel, params, (Column(),) * width)
+        )
 
     def features_at(self, params: Params, x: Array) -> Array:
         """What the kernel sees of x: (N, D) to (N, F)."""
@@ -92,6 +133,11 @@ def _call(role: str, piece: Callable[..., Array], params: Params, *inputs: Array
         raise ValueError(
             f"The model's {role} reads {missing}, which params does not have. Add it to params."
         ) from missing
+    except TypeError as error:
+        for name in _READ_BESIDE_TERMS if role != "kernel" and is_built_in(piece) else ():
+            if isinstance(params.get(name), dict):
+                raise name_clash(name) from error
+        raise
     return namespace(result).asarray(result)
 
 

@@ -1,5 +1,7 @@
 """Parameters: their conversion, their bounds, and how a model's pieces propose defaults."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.inputs import as_floats
+from fvgp_jax.tables import is_time
 from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, pytree, stack_trees
 
 Params: TypeAlias = PyTree
@@ -103,22 +106,27 @@ class Hints:
     def per_output(self, outputs: int, propose: Callable[["Hints"], Parameter]) -> Parameter:
         """One proposal for each output number in the last column of x, stacked to (outputs,)."""
         number = self.x[:, -1]
-        if not is_traced(number) and not np.isin(number, np.arange(outputs)).all():
-            raise ValueError(
-                f"The last column of x must hold output numbers from 0 to {outputs - 1}, as "
-                "Data.from_outputs makes it."
-            )
+        _require_output_numbers(self.x, outputs)
         masks = (self.valid & (number == output) for output in range(outputs))
         # An output that was never measured takes its scale from all of them.
         own = (replace(self, valid=mask | (self.valid & ~mask.any())) for mask in masks)
         return stack_trees([propose(hints) for hints in own])
 
 
+def _require_output_numbers(x: Array, outputs: int) -> None:
+    if not is_traced(x) and (unknown := np.setdiff1d(np.asarray(x)[:, -1], range(outputs))).size:
+        raise ValueError(
+            f"The last column of x must hold output numbers from 0 to {outputs - 1}, as "
+            f"Data.from_outputs makes it, but it holds {unknown[0]:g}."
+        )
+
+
 def of_output(values: Array, x: Array) -> Array:
     """For each row of x, (N, D), the entry of `values`, (T, ...), that its last column numbers.
 
-    NaN where that is no output's number.
+    Where that is no output's number: NaN under a transform, and an error outside one.
     """
+    _require_output_numbers(x, len(values))
     number = x[:, -1].astype(int)
     number = jnp.where((number == x[:, -1]) & (number >= 0), number, len(values))
     return jnp.asarray(values).at[number].get(mode="fill")
@@ -131,14 +139,36 @@ ANY_NAME = "*"  # a key in Defaults: names without a default may be in use too
 def with_defaults(defaults: Callable[[Hints], Defaults]) -> Callable[[Piece], Piece]:
     """Decorate a kernel, mean or noise function so that `fit` needs no start values for it.
 
-    `defaults(hints)` returns a `Parameter` for each name that the function reads.
+    `defaults(hints)` returns a `Parameter` for each name that the function reads. The result is a
+    new function: the one given is left as it was.
     """
 
     def attach(piece: Piece) -> Piece:
-        piece.defaults = defaults  # type: ignore[attr-defined]
-        return piece
+        # Pickle finds a decorated function by its name, and a wrapped one by its parts.
+        has_name = getattr(inspect.getmodule(piece), getattr(piece, "__name__", ""), None) is piece
+        new: Any = functools.partial(piece)
+        if inspect.isfunction(piece) and not has_name:
+            new = functools.wraps(piece)(lambda *args, **kwargs: piece(*args, **kwargs))
+        new.defaults = defaults
+        return new
 
     return attach
+
+
+def joined(first: Defaults, second: Defaults) -> Defaults:
+    """The defaults of two pieces that read the same `params`."""
+    for name in first.keys() & second.keys():
+        if isinstance(first[name], dict) != isinstance(second[name], dict):
+            raise name_clash(name)
+    return first | second
+
+
+def name_clash(name: str) -> ValueError:
+    """The error for a term of a kernel whose parameters would stand in the place of another."""
+    return ValueError(
+        f"The kernel has a term named {name!r}, and another piece of the model reads a parameter "
+        "of that name. Rename the term."
+    )
 
 
 def defaults_of(piece: Any, hints: Hints) -> Defaults:
@@ -156,8 +186,10 @@ def path_name(root: str, path: tuple[Any, ...]) -> str:
     return root + jax.tree_util.keystr(path)
 
 
-def _is_number_list(node: Any) -> bool:
-    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(n, Real) for n in node)
+def is_number_list(node: Any) -> bool:
+    """Whether a node is a list or a tuple of numbers, times or durations."""
+    is_list = type(node) in (list, tuple) and len(node) > 0
+    return is_list and all(isinstance(entry, Real) or is_time(entry) for entry in node)
 
 
 def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
@@ -172,7 +204,7 @@ def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
             return as_floats(leaf, name, dtype)
         return as_floats(leaf, path_name(name, path), dtype)
 
-    return jax.tree.map_with_path(convert, params, is_leaf=_is_number_list)
+    return jax.tree.map_with_path(convert, params, is_leaf=is_number_list)
 
 
 def require_finite_params(params: Params, name: str = "params") -> None:

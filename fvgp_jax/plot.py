@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-from fvgp_jax.inputs import as_floats
+from fvgp_jax.inputs import as_floats, as_new_inputs, require_same_order
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.posterior import Posterior, predict
-from fvgp_jax.posterior.prediction import new_inputs, require_posterior
+from fvgp_jax.posterior.prediction import solved
+from fvgp_jax.schema import DURATION, TIME, Column, as_duration
 from fvgp_jax.tracing import on_host
 from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
@@ -39,6 +41,9 @@ def distribution(
         values, weights: Observations, (T,), and how often each was seen.
         bins: Their number, or their edges.
     """
+    if values is None and weights is not None:
+        raise ValueError("weights belong to values. Pass those too, or neither.")
+    require_same_order(values=values, weights=weights)
     dist, ax = require_one(dist), _axes(ax)
     edges = np.asarray(bins, float)
     if not edges.ndim:
@@ -47,7 +52,8 @@ def distribution(
     limits = [float(limit) for limit in (dist.lower, dist.upper) if np.isfinite(limit)]
     if values is not None:
         values = np.ravel(as_floats(values, "values"))
-        weights = np.ones(len(values)) if weights is None else np.ravel(weights)
+        weights = np.ones(len(values)) if weights is None else as_floats(weights, "weights")
+        weights = np.where(np.isnan(values), 0, np.ravel(weights))  # a missing value is no value
         counts, _ = np.histogram(values, edges, weights=weights * ~np.isin(values, limits))
         heights = counts / weights.sum() / np.diff(edges)
         ax.stairs(heights, edges, fill=True, color="0.82", label="observed")
@@ -60,13 +66,11 @@ def distribution(
     return ax
 
 
-def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
-    require_posterior(post)
-    data = on_host(post.data)
-    if data.x.shape[1:] != (dimension,):
+def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, tuple[Column, ...]]:
+    data = on_host(solved(post).data)
+    if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
-    names = data.columns or (("x",) if dimension == 1 else ("x[0]", "x[1]"))
-    return data.x[data.valid], data.y[data.valid], names
+    return data.x[data.valid], data.y[data.valid], data.schema.of_width(dimension)
 
 
 def _around(values: np.ndarray, count: int) -> np.ndarray:
@@ -74,43 +78,67 @@ def _around(values: np.ndarray, count: int) -> np.ndarray:
     return np.linspace(values.min() - margin, values.max() + margin, count)
 
 
+def _shown(values: np.ndarray, column: Column) -> np.ndarray:
+    """Numbers as an axis takes them: times as times."""
+    return np.round(values * 1e6).astype("datetime64[us]") if column.kind == TIME else values
+
+
+def _label(axis: Any, column: Column, otherwise: str) -> None:
+    name = column.name if isinstance(column.name, str) else otherwise
+    axis.set_label_text(name, parse_math=False)
+    if column.kind == TIME:
+        axis.set_major_locator(locator := AutoDateLocator(column.tzinfo))
+        axis.set_major_formatter(ConciseDateFormatter(locator, column.tzinfo))
+    elif column.kind == DURATION:
+        axis.set_major_formatter(lambda seconds, _: as_duration(seconds, 3))
+
+
 def curve(
     post: Posterior, x_new: Any = None, *, with_noise: bool = False, ax: Axes | None = None
 ) -> Axes:
-    """A fit in one dimension: data, mean and 95% band, at `x_new`, (M,), or around the data."""
-    (x, y, (name,)), ax = _observed(post, 1), _axes(ax)
-    grid = _around(x, 1000) if x_new is None else np.sort(np.ravel(new_inputs(post, x_new)))
-    mean, variance = np.asarray(predict(post, grid, with_noise=with_noise))
-    ax.plot(x[:, 0], y, ".", color="0.3", markersize=3, label="data")
-    (line,) = ax.plot(grid, mean, label="mean")
-    band = 1.96 * np.sqrt(variance)
-    ax.fill_between(
-        grid, mean - band, mean + band, color=line.get_color(), alpha=0.25, linewidth=0, label="95%"
-    )
-    ax.set_xlabel(name, parse_math=False)
+    """A fit in one dimension: data, mean and 95% band, at `x_new`, (M,), or around the data.
+
+    Data with several outputs gets a curve for each.
+    """
+    (x, y, (column,)), schema = _observed(post, 1), post.data.schema
+    grid = _around(x[:, 0], 1000)
+    if x_new is not None:
+        grid = np.sort(np.ravel(as_new_inputs(x_new, x[:, :1], schema)))
+    got = np.asarray(predict(post, grid[:, None], with_noise=with_noise)).reshape(2, len(grid), -1)
+    ax, several, grid = _axes(ax), bool(schema.outputs), _shown(grid, column)
+    for i, (mean, variance) in enumerate(got.transpose(2, 0, 1)):
+        own = x[:, -1] == i if several else slice(None)
+        names = (None, str(schema.outputs[i]), None) if several else ("data", "mean", "95%")
+        (dots,) = ax.plot(_shown(x[own, 0], column), y[own], ".", color="0.3", markersize=3)
+        (line,) = ax.plot(grid, mean)
+        band, colour = 1.96 * np.sqrt(variance), line.get_color()
+        area = ax.fill_between(
+            grid, mean - band, mean + band, color=colour, alpha=0.25, linewidth=0
+        )
+        dots.set_color(colour if several else "0.3")
+        for artist, name in zip((dots, line, area), names, strict=True):
+            artist.set_label(name and name.replace("$", r"\$"))
+    _label(ax.xaxis, column, "x")
     return ax
 
 
 def surface(post: Posterior, *, axes: Any = None) -> Any:
     """A fit in two dimensions, on two axes: the mean, and the standard deviation with the data."""
-    (x, _, names), axes = _observed(post, 2), _axes(axes, 1, 2, figsize=(9, 3.6))
+    x, _, columns = _observed(post, 2)
+    if post.data.schema.outputs:
+        raise ValueError("This plot shows one output, and the data has several.")
+    axes = _axes(axes, 1, 2, figsize=(9, 3.6))
     grid = np.meshgrid(_around(x[:, 0], 100), _around(x[:, 1], 100))
     got = predict(post, np.column_stack([part.ravel() for part in grid]))
-    for ax, values, title, colours in zip(
-        axes,
-        (got.mean, got.std),
-        ("mean", "standard deviation"),
-        ("viridis", "magma_r"),
-        strict=True,
-    ):
-        mesh = ax.pcolormesh(
-            *grid, np.reshape(values, grid[0].shape), cmap=colours, rasterized=True
-        )
+    panels = (got.mean, "mean", "viridis"), (got.std, "standard deviation", "magma_r")
+    for ax, (values, title, colours) in zip(axes, panels, strict=True):
+        image = np.reshape(values, grid[0].shape)
+        mesh = ax.pcolormesh(*map(_shown, grid, columns), image, cmap=colours, rasterized=True)
         ax.figure.colorbar(mesh, ax=ax)
         ax.set_title(title)
-        ax.set_xlabel(names[0], parse_math=False)
-        ax.set_ylabel(names[1], parse_math=False)
-    axes[1].plot(*x.T, "k.", markersize=2)
+        _label(ax.xaxis, columns[0], "x[0]")
+        _label(ax.yaxis, columns[1], "x[1]")
+    axes[1].plot(*map(_shown, x.T, columns), "k.", markersize=2)
     return axes
 
 

@@ -5,18 +5,21 @@ from typing import Any
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y
 
 from fvgp_jax.data import Data
+from fvgp_jax.inputs import require_same_order
 from fvgp_jax.model import Model
 from fvgp_jax.posterior import condition, predict
+from fvgp_jax.schema import Schema
+from fvgp_jax.tables import is_table, read
 from fvgp_jax.training import fit
 
 
 class GPRegressor(RegressorMixin, BaseEstimator):
     """`fit`, `condition` and `predict` as an estimator: NumPy in and out, always float64.
 
-    Inputs and targets need no scaling.
+    Inputs and targets need no scaling. Tables and times are read as by `Data`.
 
     Args:
         model: A `Model`; by default `Model()`.
@@ -41,9 +44,12 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> "GPRegressor":
         """Train on X, (N, D), and y, (N,)."""
-        X, y = validate_data(self, X, y, y_numeric=True, dtype=np.float64)
+        require_same_order(X=X, y=y)
+        X, schema = _numbers(X, "X")
+        y = y if y is None else _numbers(y, "y")[0]
+        X, y = check_X_y(X, y, y_numeric=True, dtype=np.float64, estimator=self)
         with jax.enable_x64(True):
-            model, data = self.model or Model(), Data(X, y)
+            model, data = self.model or Model(), Data(X, y).unchecked(schema=schema)
             found = fit(
                 model,
                 data,
@@ -53,13 +59,38 @@ class GPRegressor(RegressorMixin, BaseEstimator):
                 starts=self.starts,
             )
             self.fit_, self.posterior_ = jax.device_get(found), condition(model, found.params, data)
+        self.n_features_in_ = X.shape[1]
         return self
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns that `fit` saw, if they had any."""
+        if (names := self.posterior_.data.columns) is None:
+            raise AttributeError("The estimator was fitted on columns without names.")
+        return np.array(names, object)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean at X, (M, D), as (M,); with `return_std`, also a new measurement's, (M,)."""
         check_is_fitted(self)
-        X = validate_data(self, X, reset=False, dtype=np.float64)
+        (X, schema), data = _numbers(X, "X"), self.posterior_.data
+        X = check_array(X, dtype=np.float64, estimator=self, input_name="X")
+        if X.shape[1] != self.n_features_in_:
+            raise ValueError(
+                f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{self.n_features_in_} features as input."
+            )
+        X = data.schema.aligned(X, schema, "X", data.x)
         with jax.enable_x64(True):
             noisy = self.posterior_.model.noise is not None
             mean, variance = np.array(predict(self.posterior_, X, with_noise=noisy))
         return (mean, np.sqrt(variance)) if return_std else mean
+
+
+def _numbers(value: Any, name: str) -> tuple[Any, Schema]:
+    """Our conversion. An array that it refuses is left for scikit-learn to refuse in its words."""
+    try:
+        return read(value, name)
+    except ValueError:
+        if is_table(value):
+            raise
+        return value, Schema()

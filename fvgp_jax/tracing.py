@@ -17,9 +17,28 @@ T = TypeVar("T")
 STATIC = {"static": True}  # field metadata: part of a pytree's structure, not one of its leaves
 
 
-def as_numpy_state(instance: object) -> dict[str, Any]:
+def as_numpy_state(instance: Any) -> dict[str, Any]:
     """For pickle: a JAX array would silently come back as float32 in a process without x64."""
-    return jax.tree.map(lambda a: np.asarray(a) if isinstance(a, jax.Array) else a, vars(instance))
+
+    def on_host(leaf: Any) -> Any:
+        is_numbers = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.number)
+        return np.asarray(leaf) if is_numbers else leaf
+
+    names = (field.name for field in dataclasses.fields(instance))
+    return {name: jax.tree.map(on_host, getattr(instance, name)) for name in names}
+
+
+def read_only(tree: T) -> T:
+    """The same tree, whose NumPy arrays refuse an edit from now on, as JAX's always do."""
+    for leaf in tree_leaves(tree):
+        if isinstance(leaf, np.ndarray):
+            leaf.flags.writeable = False
+    return tree
+
+
+def from_numpy_state(instance: object, state: dict[str, Any]) -> None:
+    """For pickle and `copy`, which make arrays writeable again."""
+    vars(instance).update(read_only(state))
 
 
 @np.printoptions(threshold=10, edgeitems=2)
@@ -33,6 +52,7 @@ def brief_repr(instance: Any) -> str:
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX transforms can take and return."""
     cls.__getstate__ = as_numpy_state  # type: ignore[method-assign, assignment]
+    cls.__setstate__ = from_numpy_state  # type: ignore[attr-defined]
     cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 

@@ -5,8 +5,10 @@ import numpyro
 import numpyro.distributions as dist
 import oracles
 import pytest
-from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide, util
+from numpyro.contrib.control_flow import scan
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, TraceGraph_ELBO, autoguide, util
 from oracles import PARAMS, assert_close, flat
+from scipy import stats
 
 import fvgp_jax as fv
 from fvgp_jax.numpyro import GaussianProcess, PredictedMixture, latent_gp
@@ -92,3 +94,90 @@ def test_a_predicted_mixture_is_a_distribution():
     summary = jax.jit(lambda d: (d.log_prob(y), d.mean, d.variance, d.cdf(y)))
     assert_close(flat(summary(ours)), flat(summary(theirs)))
     assert_close(ours.icdf(ours.cdf(y)), y)
+
+
+def two_modes(logit, **limits):
+    weights = jax.nn.softmax(jnp.array([[0.0, 1.0]]) * logit)
+    return fv.Mixture(weights, jnp.array([[-3.0, 3.0]]), jnp.ones((1, 2)), **limits)
+
+
+def test_an_elbo_has_the_gradient_in_the_weights():
+    def model():
+        numpyro.sample("z", dist.Normal(3.0, 1.0).expand([1]).to_event())
+
+    def loss(logit):
+        def guide():
+            numpyro.sample("z", PredictedMixture(two_modes(logit)).to_event())
+
+        return TraceGraph_ELBO(20_000).loss(KEY, {}, model, guide)
+
+    def exact(logit):
+        z, w = np.linspace(-12, 12, 2001), 1 / (1 + np.exp(-logit))
+        q = (1 - w) * stats.norm.pdf(z, -3) + w * stats.norm.pdf(z, 3)
+        return np.trapezoid(q * (np.log(q) - stats.norm.logpdf(z, 3)), z)
+
+    assert not PredictedMixture(two_modes(0.0)).has_rsample
+    assert jax.jit(jax.grad(loss))(0.0) == pytest.approx(
+        oracles.differences(exact, 0.0)[0], rel=0.05
+    )
+
+
+@pytest.mark.parametrize(
+    "limits, inside",
+    [
+        ({}, [1, 1, 1, 1]),
+        ({"lower": 0.0}, [0, 1, 1, 1]),
+        ({"upper": 2.0}, [1, 1, 1, 0]),
+        ({"lower": 0.0, "upper": 2.0}, [0, 1, 1, 0]),
+    ],
+)
+def test_the_support_is_between_the_limits(limits, inside):
+    mixture, values = two_modes(0.0, **limits), np.array([-1.0, 0, 2, 3])
+    support = PredictedMixture(mixture).support
+    assert support(values).tolist() == inside and support(dist.biject_to(support)(9 * values)).all()
+    assert jax.jit(lambda m: PredictedMixture(m).support(values))(mixture).tolist() == inside
+
+
+@pytest.mark.parametrize("members", [(), (2,)])
+def test_both_distributions_work_inside_scan(members):
+    means = jnp.arange(3.0)
+    curves = np.broadcast_to(Y, (3, *members, 12))
+    values = np.ones((3, *(members or (1,))))
+
+    def model(curves=None, values=None):
+        def step(_, now):
+            mean, curve, value = now
+            gp = GaussianProcess(fv.Model(), PARAMS | {"mean": mean}, X)
+            numpyro.sample("curve", gp.expand(members), obs=curve)
+            mixture = PredictedMixture(two_modes(mean, lower=-mean))
+            return None, numpyro.sample("value", mixture.expand(members or (1,)), obs=value)
+
+        scan(step, None, (means, curves, values))
+
+    expected = sum(
+        oracles.log_likelihood(PARAMS | {"mean": mean}, X, Y)
+        + np.log(stats.norm.pdf(1, [-3, 3]) @ [1, np.exp(mean)] / (1 + np.exp(mean)))
+        for mean in range(3)
+    )
+    got, trace = util.log_density(model, (curves, values), {}, {})
+    assert_close(got, np.prod(members) * expected)
+    assert trace["curve"]["fn"].batch_shape == (3, *members)
+    assert (trace["value"]["fn"].sample(KEY, (50,)).min(axis=(0, 2)) == -means).all()
+    assert Predictive(model, num_samples=2)(KEY)["curve"].shape == (2, *curves.shape)
+
+
+def test_validate_args():
+    bad, negative = fv.Mixture(*np.ones((3, 1, 2))), PARAMS | {"variance": -1.0}
+    with pytest.raises(ValueError, match="sum to 1"):
+        PredictedMixture(bad, validate_args=True)
+    with pytest.raises(ValueError, match="variance is negative"):
+        GaussianProcess(fv.Model(), negative, X, validate_args=True)
+    assert GaussianProcess(fv.Model(), negative, X, validate_args=False).log_prob(Y) == -np.inf
+    with pytest.warns(UserWarning, match="Out-of-support"):
+        assert PredictedMixture(two_modes(0.0, lower=0.0), validate_args=True).log_prob(-1.0) < -1e9
+    holes = np.where(np.arange(12) == 3, np.nan, Y)
+    gp = GaussianProcess(
+        fv.Model(), PARAMS, fv.Data(X, holes, valid=holes == Y), validate_args=True
+    )
+    assert_close(gp.log_prob(holes), oracles.log_likelihood(PARAMS, X[holes == Y], Y[holes == Y]))
+    assert_close(gp.variance, np.full(12, 1.35))

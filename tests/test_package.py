@@ -9,12 +9,14 @@ from fvgp_jax.demo import flights
 
 ROOT = Path(fv.__file__).parent
 LAYERS = [
-    {"tracing", "threads"},
-    {"padding", "inputs", "progress"},
+    {"tracing", "threads", "limits"},
+    {"padding", "progress", "schema", "snapshots"},
+    {"tables"},
+    {"inputs"},
     {"blocks", "parameters"},
     {"devices", "data", "kernels", "means", "noise"},
     {"model"},
-    {"solvers"},
+    {"solvers", "conditioned"},
     {"posterior"},
     {"training"},
     {"mixture"},

@@ -54,7 +54,9 @@ def train_all(
     """`train` every GP. Those with the same compiled functions and device go through one vmap."""
     options = Options(**arguments)
     groups: dict[Any, list[int]] = {}
-    together = options.method in ("local", "global") and options.own_local_search
+    together = options.own_local_search and (
+        options.method == "global" or (options.method, options.pop_size) == ("local", 1)
+    )
     for k, gp in enumerate(gps):
         problem = gp._problem()
         shared = problem.kernel, problem.mean, len(gp.hyperparameters), gp.compute_device

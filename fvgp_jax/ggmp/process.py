@@ -11,15 +11,22 @@ from fvgp_jax import inputs
 from fvgp_jax.ggmp.components import as_gp_callback, gpu_names, train_all
 from fvgp_jax.ggmp.containers import NormalLikelihood, as_array, constant_mean, hyperparameters
 from fvgp_jax.gp import GP
+from fvgp_jax.gp.guards import Guarded, locked
+from fvgp_jax.gp.observations import normalization
+from fvgp_jax.gp.state import as_solver
+from fvgp_jax.limits import gradient_memory, require_memory
 from fvgp_jax.mixture import Mixture, Stations
 from fvgp_jax.mixture.selection import mixing_weights
 from fvgp_jax.mixture.starts import station_mixtures
-from fvgp_jax.mixture.stations import grid_masses
+from fvgp_jax.mixture.stations import grid_masses, per_station
+from fvgp_jax.schema import Schema
+from fvgp_jax.tables import Table
+from fvgp_jax.tracing import read_only
 
-_GP_OPTIONS = ("compute_device", "use_inv", "ram_economy", "args")
+_GP_OPTIONS = ("compute_device", "use_inv", "ram_economy", "args", "normalize_y", "solver")
 
 
-class GGMP:
+class GGMP(Guarded):
     """A GP for data with a whole density at each of N stations, with fvGP's interface.
 
     Call `initLikelihoods`, `initGPs` and `train`, in that order. `fit_mixture` is the richer
@@ -34,10 +41,20 @@ class GGMP:
         gp_mean_functions: K functions `f(x, hyperparameters)`; by default `constant_mean`. An
             entry None is the mean of the data. One more parameter, in either, receives `args`.
         likelihood_terms: K.
-        gp_init_kwargs: `compute_device`, `use_inv`, `ram_economy` or `args`, for each `GP`.
+        gp_init_kwargs: `compute_device`, `use_inv`, `ram_economy`, `args`, `normalize_y` or
+            `solver`, for each `GP`.
         gp_device_ids: GPU numbers, used in turn, or "auto" for all. Without a GPU, no effect.
         gp_eval_parallel: Train components that do not share functions in parallel threads.
     """
+
+    _SET_ONCE = (
+        "x_data",
+        "y_data",
+        "len_data",
+        "likelihood_terms",
+        "station_means",
+        "station_vars",
+    )
 
     def __init__(
         self,
@@ -52,12 +69,15 @@ class GGMP:
         gp_device_ids: Any = None,
         gp_eval_parallel: bool = False,
     ) -> None:
+        y_data = per_station(x_data, y_data, "y_data")
         with jax.enable_x64(True):
-            self.x_data = np.asarray(inputs.as_inputs(x_data, "x_data"))
+            table = inputs.as_table(x_data, "x_data")
+            self.x_data = read_only(np.asarray(inputs.rounded(table, "x_data", np.float64)))
             inputs.require_finite(self.x_data, "x_data", cure="Remove that station.")
             self._masses = [grid_masses(pair, f"y_data[{i}]") for i, pair in enumerate(y_data)]
-        self._columns = inputs.column_names(x_data)
-        self.y_data, self.len_data, self.hps_obj = list(y_data), len(self.x_data), hps_obj
+            pairs = ([np.array(inputs.as_floats(part, "y_data")) for part in p] for p in y_data)
+            self.y_data = read_only(tuple(map(tuple, pairs)))
+        self._schema, self.len_data, self.hps_obj = table.schema, len(self.x_data), hps_obj
         if len(y_data) != self.len_data:
             raise ValueError(
                 f"y_data has {len(y_data)} entries but x_data has shape {self.x_data.shape}."
@@ -72,32 +92,63 @@ class GGMP:
         for name in self.gp_init_kwargs.keys() - _GP_OPTIONS:
             raise TypeError(f"gp_init_kwargs has {name!r}, which is not one of {_GP_OPTIONS}.")
         gpu_names(gp_device_ids)
+        self._require_room(gp_eval_parallel)
         self.gp_device_ids, self.gp_eval_parallel = gp_device_ids, gp_eval_parallel
         self.station_means = np.array([mass @ grid for grid, mass in self._masses])
         apart = zip(self._masses, self.station_means, strict=True)
         self.station_vars = np.array([mass @ (grid - mean) ** 2 for (grid, mass), mean in apart])
+        read_only((self.station_means, self.station_vars))
         self.likelihoods: list[NormalLikelihood] = []
         self.gps: list[GP] = []
+        self._followed: list[np.ndarray] = []  # the moments of the likelihoods that the GPs have
 
+    def _require_room(self, parallel: bool) -> None:
+        count, size = self.likelihood_terms, self.len_data
+        numbers = (5 + count * (6 if parallel else 3)) * size**2
+        enough = int((8 * numbers / gradient_memory(1)) ** 0.5) + 1
+        advice = (
+            "fit_mixture takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
+            f'memory, pass gp_init_kwargs={{"solver": fvgp_jax.Exact(max_points={enough})}}.'
+        )
+        limit = as_solver(self.gp_init_kwargs.get("solver")).max_memory
+        require_memory(numbers, f"A GGMP of {count} GPs on {size:,} stations", advice, limit)
+
+    @locked
     def description(self) -> dict[str, Any]:
         """Everything that `from_description` needs, which is what `save` writes."""
         names = ["x_data", "hps_obj", "gp_kernel_functions", "gp_mean_functions", "likelihoods"]
         names += ["likelihood_terms", "gp_init_kwargs", "gp_device_ids", "gp_eval_parallel"]
+        given = [(gp._observed.as_given(), gp.hyperparameters) for gp in self._current_gps()]
         return {name: getattr(self, name) for name in names} | {
-            "y_data": [tuple(map(np.asarray, pair)) for pair in self.y_data],
-            "columns": self._columns,
-            "components": [(gp.y_data, gp.hyperparameters, gp.variances) for gp in self.gps],
+            "y_data": list(self.y_data),
+            "schema": self._schema,
+            "components": [(data.y, h, data.noise_variance) for data, h in given],
         }
 
     @classmethod
     def from_description(
-        cls, likelihoods: Any, columns: Any, components: Any, **arguments: Any
+        cls, x_data: Any, schema: Schema, likelihoods: Any, components: Any, **arguments: Any
     ) -> Self:
         """The object that `description` describes."""
-        self = cls(**arguments)
-        self.likelihoods, self._columns = likelihoods, columns
-        self.gps = [self._component(k, *described) for k, described in enumerate(components)]
+        self = cls(Table(x_data, schema), **arguments)
+        self.likelihoods = likelihoods
+        self._follow([self._component(k, *described) for k, described in enumerate(components)])
         return self
+
+    def readings(self) -> list[np.ndarray]:
+        """Values of the user's own kernels and means, by which `load` knows them again."""
+        return [values for gp in self.gps for values in gp.readings()]
+
+    def _follow(self, gps: list[GP]) -> None:
+        self.gps, self._followed = gps, [each.unravel() for each in self.likelihoods]
+
+    def _current_gps(self) -> list[GP]:
+        """The GPs, given the moments of any likelihood that has been edited since."""
+        for k, (gp, each) in enumerate(zip(self.gps, self.likelihoods, strict=False)):
+            if not np.array_equal(moments := each.unravel(), self._followed[k]):
+                gp.update_gp_data(self.x_data, each.mean, each.variance)
+                self._followed = [*self._followed[:k], moments, *self._followed[k + 1 :]]
+        return self.gps
 
     def _component(self, k: int, y: np.ndarray, h: np.ndarray, variances: np.ndarray) -> GP:
         options = self.gp_init_kwargs | {
@@ -106,7 +157,9 @@ class GGMP:
         }
         if devices := gpu_names(self.gp_device_ids):
             options["compute_device"] = devices[k % len(devices)]
-        return GP(self.x_data.shape[1], self.x_data, y, h, variances, **options)
+        return GP(
+            self.x_data.shape[1], Table(self.x_data, self._schema), y, h, variances, **options
+        )
 
     def _per_component(self, entries: Any, name: str) -> list[Any]:
         if entries is None:
@@ -125,6 +178,7 @@ class GGMP:
         weights = np.array([likelihood.weight for likelihood in self.likelihoods])
         return weights / weights.sum()
 
+    @locked
     @jax.enable_x64(True)
     def initLikelihoods(
         self, init_mean: Any = None, init_std: Any = None, weights: Any = None
@@ -166,6 +220,7 @@ class GGMP:
         self.gps = []
         return self.likelihoods
 
+    @locked
     def initGPs(self) -> None:
         """Build one GP per component, on its means and with its variances as noise."""
         self._require("initLikelihoods")
@@ -179,9 +234,12 @@ class GGMP:
                         f"hps_obj.hps[{k}] has {len(h)} entries. The default kernel and mean need "
                         f"{dimension + 2}: a variance, {dimension} length scales, and the mean."
                     )
-                h[-1] = np.clip(likelihood.mean.mean(), *self.hps_obj.hps_bounds[k][-1])
+                normalize = self.gp_init_kwargs.get("normalize_y", False)
+                offset, scale = normalization(likelihood.mean, normalize)
+                level = (likelihood.mean.mean() - offset) / scale
+                h[-1] = np.clip(level, *self.hps_obj.hps_bounds[k][-1])
             gps.append(self._component(k, likelihood.mean, h, likelihood.variance))
-        self.gps = gps
+        self._follow(gps)
         self.hps_obj.set(self._weights(), [gp.hyperparameters for gp in gps])
 
     def train(
@@ -212,11 +270,15 @@ class GGMP:
         """
         self._require("initGPs")
         observed = self._weight_data(weight_method, y_samples)
+        weighing = weight_method, weight_max_iter, weight_tol, weight_floor
+        if not train_weights and weighing != ("density", 200, 1e-10, 1e-9):
+            raise ValueError("The weight_ options have no meaning with train_weights=False.")
         inputs.require_count(weight_max_iter, "weight_max_iter")
         bounds = self.hps_obj.hps_bounds if hyperparameter_bounds is None else hyperparameter_bounds
         bounds = self._per_component(bounds, "hyperparameter_bounds")
         starts = self._per_component(init_hyperparameters, "init_hyperparameters")
-        gps = [copy.copy(gp) for gp in self.gps]  # an error then leaves every component as it was
+        with self._lock:  # copies, so that an error leaves every component as it was
+            gps = [copy.copy(gp) for gp in self._current_gps()]
         train_all(
             gps, bounds, starts, self.gp_eval_parallel, method=method, max_iter=max_iter, **kwargs
         )
@@ -235,13 +297,15 @@ class GGMP:
             weights, _ = mixing_weights(
                 np.ascontiguousarray(log_densities), counts, weights, **limits
             )
-        for gp, trained, likelihood, weight in zip(
-            self.gps, gps, self.likelihoods, weights, strict=True
-        ):
-            vars(gp).update(trained.__getstate__())
-            likelihood.set_weight(weight)
-        self.hps_obj.set(weights, [gp.hyperparameters for gp in gps])
-        return [h.copy() for h in self.hps_obj.hps]
+        with self._lock:
+            for gp, trained, each, weight in zip(
+                self.gps, gps, self.likelihoods, weights, strict=True
+            ):
+                with gp._lock:
+                    gp.__setstate__(trained.__getstate__())
+                each.set_weight(weight)
+            self.hps_obj.set(weights, [gp.hyperparameters for gp in gps])
+            return [h.copy() for h in self.hps_obj.hps]
 
     def _weight_data(
         self, weight_method: str, y_samples: Any
@@ -256,6 +320,7 @@ class GGMP:
             )
         if y_samples is None:
             return self._masses
+        y_samples = per_station(None, y_samples, "y_samples")
         if len(y_samples) != self.len_data:
             raise ValueError(
                 f"y_samples has {len(y_samples)} entries for {self.len_data} stations."
@@ -263,6 +328,7 @@ class GGMP:
         samples = [as_array(values, f"y_samples[{i}]") for i, values in enumerate(y_samples)]
         return [(values, np.ones(len(values))) for values in samples]
 
+    @locked
     def posterior_mixture(self, x_pred: Any) -> Mixture:
         """The whole predicted distribution at `x_pred`, (M, D). Its methods need x64 to be on."""
         x = self._points(x_pred)
@@ -272,11 +338,10 @@ class GGMP:
 
     def _points(self, x_pred: Any) -> np.ndarray:
         self._require("initGPs")
-        x_pred = inputs.as_table(x_pred, self.gps[0].input_dim)
-        order = inputs.column_order(inputs.column_names(x_pred), self._columns, "x_pred")
         with jax.enable_x64(True):
-            return self.gps[0]._points(x_pred)[:, order]
+            return self._current_gps()[0]._points(x_pred)
 
+    @locked
     def posterior_mean(self, x_pred: Any) -> np.ndarray:
         """The mean of the mixture at `x_pred`: (M, D) to (M,)."""
         x = self._points(x_pred)

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.prediction import Predicting, Result
-from fvgp_jax.gp.state import scoped
 from fvgp_jax.padding import capacity
 from fvgp_jax.posterior import information as info
 from fvgp_jax.tracing import Array
@@ -107,7 +107,7 @@ class Measuring(Predicting):
         x = self._points(x_pred)
         variance = self._variances(x)
         gain = np.log1p(variance / self._measurement_noise()) / 2
-        now = np.log(2 * np.pi * np.e * variance) / 2
+        now = (1 + np.log(2 * np.pi * variance)) / 2
         return {"x": x, "sig(x)": gain, "prior entropy": now, "posterior entropy": now - gain}
 
     @scoped

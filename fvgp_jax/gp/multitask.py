@@ -1,5 +1,6 @@
 """`fvGP`: several outputs as one GP on inputs extended by the output's position."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,9 +8,10 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
+from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.single_task import GP
-from fvgp_jax.gp.state import scoped
+from fvgp_jax.tables import Table
 
 
 class fvGP(GP):
@@ -47,20 +49,25 @@ class fvGP(GP):
         self.output_num = inputs.require_count(output_number, "output_number")
         with jax.enable_x64(True):
             x, y, noise = self._long_table(points, values, value_positions, variances)
-        super().__init__(x.shape[1], x, y, init_hyperparameters, noise, *more, **options)
+        super().__init__(x.values.shape[1], x, y, init_hyperparameters, noise, *more, **options)
 
     def _long_table(
-        self, points: Any, values: Any, positions: Any, variances: Any
-    ) -> tuple[Any, Any, Any]:
-        inputs.require_same_order(points=points, values=values)
-        x, y = inputs.as_inputs(points, "points"), inputs.as_inputs(values, "values")
+        self, points: Any, values: Any, positions: Any, variances: Any, old: Data | None = None
+    ) -> tuple[Table, Any, Any]:
+        inputs.require_same_order(points=points, values=values, variances=variances)
+        points, values = inputs.as_table(points, "points"), inputs.as_table(values, "values")
+        x, y = points.values, values.values
         shape = (len(x), self.output_num, self.output_dim)
         if x.shape[1] != self.input_space_dim or y.shape != shape[:2]:
             raise ValueError(
                 f"points has shape {x.shape} and values has shape {y.shape}. "
                 f"Pass (N, {self.input_space_dim}) and (N, {self.output_num})."
             )
-        data = jax.device_get(Data.from_outputs(x, y, noise_variance=variances))
+        data = jax.device_get(Data.from_outputs(points, values, noise_variance=variances))
+        if old is not None and old.schema.outputs:
+            if positions is None and self.output_dim == 1:
+                data = data.renumbered(old.schema.outputs, "values")
+            data = data.unchecked(schema=replace(data.schema, outputs=old.schema.outputs))
         rows = data.x
         if positions is not None or self.output_dim > 1:
             positions = np.asarray(inputs.as_floats(positions, "value_positions"))
@@ -68,7 +75,7 @@ class fvGP(GP):
                 raise ValueError(f"value_positions must have shape {shape}, not {positions.shape}.")
             rows = np.column_stack([rows[:, :-1], np.concatenate(positions.swapaxes(0, 1))])
         noise = None if variances is None else data.noise_variance[data.valid]
-        return rows[data.valid], data.y[data.valid], noise
+        return Table(rows[data.valid], data.schema), data.y[data.valid], noise
 
     @scoped
     def update_fvgp_data(
@@ -81,6 +88,5 @@ class fvGP(GP):
         append: bool = False,
     ) -> None:
         """Overwrite the data, or with `append=True` add to it. Shapes are as in the constructor."""
-        self.update_gp_data(
-            *self._long_table(points, values, value_positions, variances), append=append
-        )
+        table = self._long_table(points, values, value_positions, variances, self._observed.data)
+        self.update_gp_data(*table, append=append)

@@ -9,15 +9,22 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.blocks import block_size
-from fvgp_jax.gp.state import State, scoped
+from fvgp_jax.gp.guards import scoped
+from fvgp_jax.gp.state import State
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Hints
 from fvgp_jax.solvers import dense
-from fvgp_jax.solvers.exact import Conditioned, Exact
+from fvgp_jax.solvers.exact import Exact, Factorized
+from fvgp_jax.tables import Table, read
 from fvgp_jax.tracing import Array
 
 Result = dict[str, Any]
+
+_POINTWISE = (
+    "posterior_covariance(x_pred, variance_only=True) and shannon_information_gain_vec take any "
+    "number, and so does posterior_covariance_grad without a direction."
+)
 
 # While an optimiser checks a constraint, the noise level that it is trying.
 TRIAL_NOISE: contextvars.ContextVar[Any] = contextvars.ContextVar("trial_noise", default=None)
@@ -31,6 +38,11 @@ def _variance(factor: dense.Factor, cross: Array, prior: Array) -> Array:
     return dense.moments(factor, cross, prior)[1]
 
 
+def _covariance(factor: dense.Factor, cross: Array, prior: Array) -> Array:
+    return dense.covariance(factor, cross, prior, prior.diagonal())
+
+
+_covariance_in_place = jax.jit(_covariance, donate_argnums=2)
 _apply = jax.jit(lambda function, *args: function(*args), static_argnums=0)
 _invert = jax.jit(dense.with_inverse)
 
@@ -43,7 +55,7 @@ def _derivative(
 
 
 @jax.jit(static_argnums=(0, 1))
-def _moment_slopes(model: Model, which: int, params: Any, state: Conditioned, x: Array) -> Array:
+def _moment_slopes(model: Model, which: int, params: Any, state: Factorized, x: Array) -> Array:
     return jax.grad(lambda x: Exact().moments(model, params, state, x)[which].sum())(x)
 
 
@@ -51,11 +63,10 @@ class Predicting(State):
     """Private methods give a quantity in the user's units, or with `direction` its derivative."""
 
     def _points(self, x_pred: Any) -> np.ndarray:
-        x_pred = inputs.as_table(x_pred, self.input_dim)
-        flat = inputs.as_floats(x_pred, "x_pred")
-        if flat.ndim == 1 and flat.size % self.input_dim == 0:
-            x_pred = flat.reshape(-1, self.input_dim)
-        x = inputs.as_new_inputs(x_pred, self.x_data, self._observed.data.columns, "x_pred")
+        table = read(x_pred, "x_pred", self.input_dim)
+        if table.values.ndim == 1 and table.values.size % self.input_dim == 0:
+            table = Table(table.values.reshape(-1, self.input_dim), table.schema)
+        x = inputs.as_new_inputs(table, self.x_data, self._observed.data.schema, "x_pred")
         if len(x) == 0:
             raise ValueError("x_pred is empty. Pass at least one point.")
         return np.asarray(x)
@@ -132,7 +143,7 @@ class Predicting(State):
             along = self._variances if of_variance else self._mean
             return np.column_stack([along(x, d) for d in range(self.input_dim)])
         factor = self._solving_factor() if of_variance else self._factor()
-        state = Conditioned(pad_rows(self.x_data, len(factor.valid), repeat=True), factor)
+        state = Factorized(pad_rows(self.x_data, len(factor.valid), repeat=True), factor)
 
         def of(part: np.ndarray, size: int) -> np.ndarray:
             args = self._params(), state, pad_rows(part, size, repeat=True)
@@ -141,16 +152,21 @@ class Predicting(State):
         return self._observed.scale ** (1 + of_variance) * self._pointwise(x, of)
 
     def _covariance(self, x: np.ndarray, direction: Any = None) -> np.ndarray:
+        self.solver.check_joint(len(x), _POINTWISE)
         (move, length), size = self._move(direction), capacity(len(x))
 
         def blocks(move: Any) -> tuple[Array, ...]:
             return tuple(self._kernel(x, data, self._h, size, move) for data in (True, False))
 
-        matrix = self._of_blocks(dense.covariance, self._solving_factor(), blocks, move)
+        if move is None:
+            matrix = np.asarray(_covariance_in_place(self._solving_factor(), *blocks(None)))
+        else:
+            matrix = self._of_blocks(_covariance, self._solving_factor(), blocks, move)
         return self._observed.scale**2 / length * matrix[: len(x), : len(x)]
 
     def _prior(self, x: np.ndarray, direction: Any = None) -> tuple[np.ndarray, ...]:
         """k, (N, M); κ, (M, M); the mean, (N + M,); and the joint covariance, (N + M, N + M)."""
+        self.solver.check_joint(self.point_number + len(x), "They are the data and x_pred.")
         (move, length), size, observed = self._move(direction), capacity(len(x)), self._observed
         blocks = (np.asarray(self._kernel(x, data, self._h, size, move)) for data in (True, False))
         cross, own = (observed.scale**2 / length * block[: len(x)] for block in blocks)

@@ -23,7 +23,13 @@ from fvgp_jax.training.space import Space
 _factorize = jax.jit(dense.factorize)
 _log_density = jax.jit(dense.log_density)
 _log_density_and_gradient = jax.jit(dense.log_density_and_gradient)
-_hessian = jax.jit(lambda objective, params: jax.hessian(objective)(params)["h"]["h"])
+
+
+@jax.jit
+def _hessian(objective: Any, params: Params) -> Array:
+    """A row at a time: `jax.hessian` would hold several N × N arrays for each hyperparameter."""
+    h, gradient = params["h"], jax.grad(lambda h: objective(params | {"h": h}))
+    return jax.lax.map(lambda way: jax.jvp(gradient, (h,), (way,))[1], jnp.eye(len(h)))
 
 
 @jax.jit
@@ -166,7 +172,7 @@ class Problem:
 
     def _traced(self, example: np.ndarray) -> "_Traced":
         functions = tuple(piece.traceable(inputs, example) for piece, inputs in self._host_pieces())
-        return _Traced(functions, self.data.unchecked(columns=None))
+        return _Traced(functions, self.data.unlabelled())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self))  # without the cached arrays, which live on a device

@@ -28,6 +28,7 @@ class Constraint:
     low: Any
     high: Any
     args: tuple[Any, ...] = ()
+    keep_feasible: Any = False
 
     @staticmethod
     def of(given: Any) -> "Constraint":
@@ -36,9 +37,11 @@ class Constraint:
             high = 0 if given["type"] == "eq" else np.inf
             return Constraint(given["fun"], given.get("jac"), 0, high, tuple(given.get("args", ())))
         if hasattr(given, "A"):
-            return Constraint(given.A.dot, lambda _: given.A, given.lb, given.ub)
+            return Constraint(
+                given.A.dot, lambda _: given.A, given.lb, given.ub, (), given.keep_feasible
+            )
         if hasattr(given, "fun") and hasattr(given, "lb"):
-            return Constraint(given.fun, given.jac, given.lb, given.ub)
+            return Constraint(given.fun, given.jac, given.lb, given.ub, (), given.keep_feasible)
         raise TypeError(
             "constraints must be SciPy's: NonlinearConstraint, LinearConstraint, or dicts with "
             f'"type" and "fun". Got {given!r}.'
@@ -101,7 +104,8 @@ class ScipySearch:
         def constraint(c: Constraint) -> Any:
             def jacobian(entries: np.ndarray) -> np.ndarray:
                 point = whole(entries)
-                natural = np.atleast_2d(c.jacobian(space.params(point)["h"], *c.args))
+                given = c.jacobian(space.params(point)["h"], *c.args)
+                natural = np.atleast_2d(given.toarray() if hasattr(given, "toarray") else given)
                 return (np.pad(natural, ((0, 0), (0, 1))) * space.slope(point))[:, free]
 
             exact = callable(c.jacobian)
@@ -110,6 +114,7 @@ class ScipySearch:
                 c.low,
                 c.high,
                 jacobian if exact else "3-point",
+                keep_feasible=c.keep_feasible,
             )
 
         options: dict[str, Any] = {"jac": True, "fun": evaluate}

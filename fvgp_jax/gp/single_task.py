@@ -52,6 +52,9 @@ class GP(Measuring, Trainable):
         use_inv: Keep the inverse of the Cholesky factor, for faster posterior variances.
         ram_economy: Which form `gp_kernel_function_grad` has. Memory is economical either way.
         args: Anything; callbacks read it as `gp.args`.
+        solver: `Exact(max_points=...)`, to take more than 15,000 points.
+
+    A subclass may override `default_kernel` and `default_mean_function`.
     """
 
     squared_exponential_kernel = _method(formulas.squared_exponential)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -11,13 +10,21 @@ import numpy as np
 from fvgp_jax import inputs
 from fvgp_jax.data import Data
 from fvgp_jax.gp.callbacks import Compiled, OnHost, takes, traces
-from fvgp_jax.gp.porting import Method, refusing_4x
+from fvgp_jax.gp.guards import Guarded, locked, scoped
+from fvgp_jax.gp.observations import Observations, given_data
+from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.problem import Problem
 from fvgp_jax.kernels import matern32
-from fvgp_jax.parameters import Hints, Params
+from fvgp_jax.padding import capacity
+from fvgp_jax.parameters import Params
+from fvgp_jax.snapshots import Snapshot, is_built_in, snapshot
 from fvgp_jax.solvers import Exact, dense
-from fvgp_jax.tracing import Array
+from fvgp_jax.tracing import Array, read_only
 
+_TOO_LARGE = (
+    "The functional API takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
+    "memory, pass solver=fvgp_jax.Exact(max_points={size}) to the class."
+)
 _CALLBACKS = (
     "gp_kernel_function",
     "gp_mean_function",
@@ -25,20 +32,9 @@ _CALLBACKS = (
     "gp_mean_function_grad",
 )
 _SETTINGS = (
-    *("input_dim", "compute_device", "normalize_y", "use_inv", "ram_economy", "args"),
+    *("input_dim", "compute_device", "normalize_y", "use_inv", "ram_economy", "args", "solver"),
     *("input_space_dim", "output_dim", "output_num"),  # those of fvGP
 )
-
-
-def scoped(method: Method) -> Method:
-    """Run a method in float64 on its object's device, whatever the caller's JAX settings."""
-
-    @functools.wraps(method)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(True), jax.default_device(self._device()):
-            return method(self, *args, **kwargs)
-
-    return call  # type: ignore[return-value]
 
 
 def default_kernel(x1: Array, x2: Array, h: Array) -> Array:
@@ -46,19 +42,38 @@ def default_kernel(x1: Array, x2: Array, h: Array) -> Array:
     return matern32(x1, x2, {"variance": h[0], "lengthscale": h[1 : x1.shape[1] + 1]})
 
 
-@dataclass(frozen=True)
-class Observations:
-    """Data in the units that the model works in: y = (given y - offset) / scale."""
+def device_named(name: str) -> Any:
+    """The JAX device that a name such as "gpu:1" stands for."""
+    platform, _, number = name.partition(":")
+    if platform not in ("cpu", "gpu", "tpu") or not (number or "0").isdigit():
+        raise ValueError(f'compute_device must be "cpu", "gpu" or "gpu:1", not {name!r}.')
+    try:
+        return jax.devices(platform)[int(number or 0)]
+    except (RuntimeError, IndexError):
+        raise RuntimeError(
+            f"compute_device is {name!r}, but JAX sees only {jax.devices()}. "
+            'Install JAX with support for that device, or use compute_device="cpu".'
+        ) from None
 
-    data: Data  # its noise is 0 if no variances were given
-    level: float  # the one noise level that stands in for them; else 0
-    learned: bool = False  # whether training has set that level
-    offset: float = 0.0
-    scale: float = 1.0
+
+def as_solver(solver: Any) -> Exact:
+    """The argument `solver` of a class, checked."""
+    if not isinstance(solver, Exact | None):
+        raise TypeError(
+            f"solver must be an Exact(max_points=...), not {solver!r}. The other solvers are in "
+            "the functional API, as Model(solver=...)."
+        )
+    return solver or Exact()
 
 
-class State:
+class State(Guarded):
     """The part of `GP` that holds and changes its state."""
+
+    _SET_ONCE = (
+        *("input_dim", "normalize_y", "ram_economy"),
+        *("input_space_dim", "output_dim", "output_num"),
+    )
+    solver = Exact()
 
     @refusing_4x
     def __init__(
@@ -77,32 +92,33 @@ class State:
         use_inv: bool = False,
         ram_economy: bool = True,
         args: Any = None,
+        *,
+        solver: Exact | None = None,
     ) -> None:
         self.input_dim = inputs.require_count(input_space_dim, "input_space_dim")
-        self.compute_device, self.args = compute_device, args
+        self.compute_device, self.args, self.solver = compute_device, args, as_solver(solver)
         self.normalize_y, self.use_inv, self.ram_economy = normalize_y, use_inv, ram_economy
         self._functions: tuple[Any, ...] = gp_kernel_function, gp_mean_function
         self._gradients: tuple[Any, ...] = gp_kernel_function_grad, gp_mean_function_grad
         with jax.enable_x64(True):
-            observed = self._observations(self._given(x_data, y_data, variances), variances)
-        self._begin(observed, init_hyperparameters)
+            given = given_data(self.input_dim, x_data, y_data, variances)
+        self._begin(self._observations(given, variances), init_hyperparameters)
+        self.hyperparameters = self._h  # factorises
 
     @scoped
     def _begin(self, observed: Observations, hyperparameters: Any) -> None:
         self._observed, self._compiles = observed, list[bool]()
         self._cache: dict[str, Any] = {}
         self._h = self._as_hyperparameters(hyperparameters, "init_hyperparameters", any_size=True)
-        x = self.x_data
-        if self._functions[0] is None and len(self._h) <= self.input_dim:
+        if self._function(0) is None and len(self._h) <= self.input_dim:
             raise ValueError(
                 f"init_hyperparameters has {len(self._h)} entries, but the default kernel needs "
                 f"{self.input_dim + 1}: a variance, and a length scale for each dimension."
             )
-        roles = zip(
-            self._functions, self._gradients, ("kernel", "mean"), ((x, x), (x,)), strict=True
-        )
-        for function, gradient, role, given in roles:
-            name, count = f"gp_{role}_function", len(given) + 1
+        for which, name in enumerate(_CALLBACKS[:2]):
+            function, gradient = self._function(which), self._gradients[which]
+            given = (self.x_data,) * (2 - which)
+            count = len(given) + 1
             if function is None and gradient is not None:
                 raise ValueError(f"{name}_grad was given without {name}.")
             if function is not None and not (
@@ -113,65 +129,23 @@ class State:
                 )
             plain = gradient is None and function is not None and not takes(function, count + 1)
             self._compiles.append(plain and traces(function, *given, self._h))
-        self._adopt(self._observed, self._h)
+
+    def _function(self, which: int) -> Any:
+        """The kernel (0) or the mean (1) that was given, or that a subclass has as its default."""
+        if self._functions[which] is not None:
+            return self._functions[which]
+        default = getattr(self, ("default_kernel", "default_mean_function")[which])
+        return None if is_built_in(default) else default
 
     def _device(self) -> Any:
-        if not isinstance(self.compute_device, str):
-            return self.compute_device
-        platform, _, number = self.compute_device.partition(":")
-        if platform not in ("cpu", "gpu", "tpu") or not (number or "0").isdigit():
-            raise ValueError(
-                f'compute_device must be "cpu", "gpu" or "gpu:1", not {self.compute_device!r}.'
-            )
-        try:
-            return jax.devices(platform)[int(number or 0)]
-        except (RuntimeError, IndexError):
-            raise RuntimeError(
-                f"compute_device is {self.compute_device!r}, but JAX sees only {jax.devices()}. "
-                'Install JAX with support for that device, or use compute_device="cpu".'
-            ) from None
-
-    def _given(self, x_data: Any, y_data: Any, variances: Any) -> Data:
-        x_data = inputs.as_table(x_data, self.input_dim)
-        inputs.require_same_order(x_data=x_data, y_data=y_data, variances=variances)
-        x = np.asarray(inputs.as_floats(x_data, "x_data"))
-        x = inputs.as_inputs(x[None] if x.shape == (self.input_dim,) else x, "x_data")
-        if x.shape[1] != self.input_dim:
-            raise ValueError(
-                f"x_data has shape {x.shape}, but input_space_dim is {self.input_dim}."
-            )
-        y = np.asarray(
-            inputs.as_per_point(
-                np.atleast_1d(inputs.as_floats(y_data, "y_data")), "y_data", x, float
-            )
-        )
-        known = 0 if variances is None else variances
-        known = np.asarray(inputs.as_per_point(known, "variances", x, float, scalar=True))
-        inputs.require_finite(x, "x_data", cure="Remove that row.")
-        inputs.require_finite(y, "y_data", cure="Remove that row.")
-        inputs.require_non_negative(known, "variances")
-        return Data(x, y, noise_variance=known).unchecked(columns=inputs.column_names(x_data))
+        device = self.compute_device
+        return device_named(device) if isinstance(device, str) else device
 
     def _observations(
         self, given: Data, variances: Any, before: Observations | None = None
     ) -> Observations:
-        Exact().check(given)
-        offset, scale = 0.0, 1.0
-        if self.normalize_y:
-            offset, scale = float(given.y.min()), float(np.ptp(given.y)) or 1.0
-        data = given.unchecked(
-            y=(given.y - offset) / scale, noise_variance=given.noise_variance / scale**2
-        )
-        for array in jax.tree.leaves(data):
-            array.flags.writeable = False  # an edit in place would leave the factorisation stale
-        if variances is not None:
-            return Observations(data, 0.0, False, offset, scale)
-        if before is not None and before.learned:
-            return Observations(
-                data, before.level * (before.scale / scale) ** 2, True, offset, scale
-            )
-        level = float(0.01 * Hints(data.x, data.y, data.valid).spread(data.y)) ** 2
-        return Observations(data, level, False, offset, scale)
+        as_solver(self.solver).check(given, _TOO_LARGE)
+        return Observations.of(given, variances is not None, self.normalize_y, before)
 
     def _as_hyperparameters(self, value: Any, name: str, *, any_size: bool = False) -> np.ndarray:
         h = np.array(inputs.as_floats(value, name))
@@ -179,8 +153,7 @@ class State:
             size = "H" if any_size else len(self._h)
             raise ValueError(f"{name} has shape {h.shape}. Pass a vector of shape ({size},).")
         inputs.require_finite(h, name, cure="Pass finite hyperparameters.")
-        h.flags.writeable = False
-        return h
+        return read_only(h)
 
     def _adopt(self, observed: Observations, h: np.ndarray, *, appended: bool = False) -> None:
         """Take on new data and hyperparameters, or raise and keep the old."""
@@ -196,11 +169,13 @@ class State:
     def _extend(self, old: Observations, cache: dict[str, Any]) -> bool:
         """Carry a factorisation over to a few more points, if it still holds; say if it did."""
         size, problem = len(old.data.y), self._problem()
+        # A host kernel may depend on all of its inputs at once, so its old entries may not hold.
         if (
             "factor" in cache
+            and isinstance(problem.kernel, Compiled)
+            and problem.kernel == cache["problem"].kernel
             and self.point_number - size <= size // 8
             and np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
-            and np.array_equal(cache["problem"].probe(self._h), cache["probe"])
         ):
             factor = problem.extended(cache["factor"], size, self._params())
             if float(factor.log_likelihood) > -np.inf:
@@ -213,15 +188,21 @@ class State:
 
     def _problem(self) -> Problem:
         if "problem" not in self._cache:
-            self._cache["problem"] = Problem(self._piece(0), self._piece(1), self._observed.data)
+            self._cache["problem"] = self._read_problem()
         return self._cache["problem"]
 
+    def _read_problem(self) -> Problem:
+        """The problem with the functions as they are now, globals and attributes included."""
+        return Problem(self._piece(0), self._piece(1), self._observed.data)
+
     def _piece(self, which: int) -> Any:
-        name, function = ("gp_kernel_function", "gp_mean_function")[which], self._functions[which]
+        name, function = _CALLBACKS[which], self._function(which)
         if function is None:
             return None if which else Compiled(name, default_kernel)
         if self._compiles[which]:
-            return Compiled(name, function)
+            read = snapshot(function, *[self.x_data[:1]] * (2 - which), self._h)
+            if isinstance(read, Snapshot) or is_built_in(read):
+                return Compiled(name, read)
         gradient = self._gradients[which]
         if gradient is not None:
             by_direction = which == 0 and self.ram_economy
@@ -250,8 +231,25 @@ class State:
     def __getstate__(self) -> dict[str, Any]:
         device = self.compute_device
         name = device if isinstance(device, str) else f"{device.platform}:{device.id}"
-        return vars(self) | {"_cache": {}, "compute_device": name}
+        return super().__getstate__() | {"_cache": {}, "compute_device": name}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        read_only(self._h)
+
+    @scoped
+    def readings(self) -> list[np.ndarray]:
+        """Values of the user's own kernel and mean, by which `load` knows them again."""
+        problem, x, h = self._problem(), self.x_data, self._h
+        rows, readings = x[:: -(-len(x) // 8)], []
+        if self._function(0) is not None:
+            shape = len(rows), len(x)
+            readings += [np.asarray(problem.kernel.value((rows, x), h, shape)).sum(axis=0)]
+        if self._function(1) is not None:
+            readings += [problem.mean_at(x, h, len(x))]
+        return readings
+
+    @locked
     def description(self) -> dict[str, Any]:
         """Everything that `from_description` needs, which is what `save` writes."""
         state = self.__getstate__()
@@ -262,10 +260,14 @@ class State:
     @classmethod
     def from_description(cls, hyperparameters: np.ndarray, **described: Any) -> Self:
         """The object that `description` describes."""
-        self = object.__new__(cls)
+        self = cls.__new__(cls)
         functions = [described.pop(name) for name in _CALLBACKS]
         self._functions, self._gradients = tuple(functions[:2]), tuple(functions[2:])
         vars(self).update({name: described.pop(name) for name in _SETTINGS if name in described})
+        try:
+            self._device()
+        except RuntimeError:  # it was saved on a machine with other devices
+            self.compute_device = "cpu"
         self._begin(Observations(**described), hyperparameters)
         return self
 
@@ -282,20 +284,12 @@ class State:
             variances: Noise variances, (N,) or (N, 1). When appending, give them if and only if
                 the earlier data had them.
         """
-        given, before = self._given(x_data, y_data, variances), self._observed
-        old = before.data
-        given = given.with_column_order(old.columns or given.columns, "x_data")
-        if append:
-            if (variances is None) != (before.level > 0):
-                raise ValueError(
-                    "When appending, give variances if and only if the earlier data had them."
-                )
-            old = old.unchecked(
-                y=old.y * before.scale + before.offset,
-                noise_variance=old.noise_variance * before.scale**2,
-                columns=given.columns,
+        given, before = given_data(self.input_dim, x_data, y_data, variances), self._observed
+        if append and (variances is None) != (before.level > 0):
+            raise ValueError(
+                "When appending, give variances if and only if the earlier data had them."
             )
-            given = jax.tree.map(lambda *parts: np.concatenate(parts), old, given)
+        given = before.updated(given, append=append)
         self._adopt(self._observations(given, variances, before), self._h, appended=append)
 
     @property
@@ -321,7 +315,8 @@ class State:
     @property
     def variances(self) -> np.ndarray:
         """The noise variances, (N,), on the scale of `y_data`."""
-        return self._observed.data.noise_variance + self._observed.level
+        observed = self._observed
+        return read_only(observed.data.noise_variance + observed.level)
 
     @property
     def point_number(self) -> int:
@@ -333,13 +328,14 @@ class State:
     def prior_covariance(self) -> np.ndarray:
         """The kernel's matrix at the data plus the noise variances, (N, N)."""
         matrix, size = self._problem().system(self._params()).strips[0], self.point_number
-        return np.asarray(matrix)[:size, :size] + np.diag(self.variances)
+        return read_only(np.asarray(matrix)[:size, :size] + np.diag(self.variances))
 
     @property
     @scoped
     def prior_mean_vec(self) -> np.ndarray:
         """The prior mean at the data, (N,)."""
-        return self.y_data - self._problem().system(self._params()).residual[: self.point_number]
+        size = self.point_number
+        return read_only(self._problem().mean_at(self.x_data, self._h, capacity(size))[:size])
 
     @scoped
     def log_likelihood(self, hyperparameters: Any) -> float:

@@ -11,14 +11,18 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.gp.background import Training
+from fvgp_jax.gp.guards import in_float64, locked, scoped
+from fvgp_jax.gp.problem import Problem
 from fvgp_jax.gp.scipy_search import Constraint, ScipySearch
-from fvgp_jax.gp.state import State, scoped
+from fvgp_jax.gp.state import State
 from fvgp_jax.noise import noise_default
 from fvgp_jax.parameters import Bounds, Hints, Params
+from fvgp_jax.snapshots import is_built_in
 from fvgp_jax.tracing import Array, on_host
 from fvgp_jax.training.evolution import Evolution
 from fvgp_jax.training.hgdl import HGDL
 from fvgp_jax.training.lbfgs import LBFGS
+from fvgp_jax.training.local import spread_starts
 from fvgp_jax.training.mcmc import sample_loss
 from fvgp_jax.training.nuts import Plan
 from fvgp_jax.training.overrides import overridden
@@ -34,8 +38,18 @@ _UNUSED = {
     "global": _HGDL_ONLY,
     "local": _HGDL_ONLY,
     "mcmc": (*_HGDL_ONLY, "local_optimizer", "constraints"),
-    "a function": (*_HGDL_ONLY, "local_optimizer", "constraints"),
+    "a function": (
+        *_HGDL_ONLY,
+        "local_optimizer",
+        "constraints",
+        "pop_size",
+        "tolerance",
+        "max_iter",
+        "seed",
+    ),
 }
+_POPULATION = {"global": 20, "hgdl": 20, "local": 1, "mcmc": 2}
+_OBJECTIVES = ("log_likelihood", "neg_log_likelihood", "neg_log_likelihood_gradient")
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,7 @@ class Options:
     """The checked options of `GP.train`."""
 
     method: Any = "global"
-    pop_size: int = 20
+    pop_size: Any = None
     tolerance: float = 1e-4
     max_iter: int = 120
     local_optimizer: Any = "L-BFGS-B"
@@ -63,11 +77,17 @@ class Options:
         given = given if isinstance(given, list | tuple) else [given]
         object.__setattr__(self, "constraints", tuple(map(Constraint.of, given)))
         for option in _UNUSED[name]:
-            if getattr(self, option) != getattr(Options, option):
+            usual = (
+                (None, _POPULATION["global"])
+                if option == "pop_size"
+                else (getattr(Options, option),)
+            )
+            if getattr(self, option) not in usual:
                 raise ValueError(
                     f"{option} has no meaning when the method is {name}. Leave it out."
                 )
-        inputs.require_count(self.pop_size, "pop_size")
+        size = _POPULATION.get(name, 1) if self.pop_size is None else self.pop_size
+        object.__setattr__(self, "pop_size", inputs.require_count(size, "pop_size"))
         inputs.require_count(self.max_iter, "max_iter")
 
     @property
@@ -88,7 +108,8 @@ class Options:
         return Limits.of(space, self.tolerance, steps)
 
     def key(self) -> Array:
-        return jax.random.key(np.random.default_rng(self.seed).integers(2**31))
+        seed = np.random.default_rng(self.seed).integers(2**31)
+        return jax.random.key(seed, impl=inputs.GENERATOR)
 
     def hgdl(self) -> HGDL:
         rounds = self.max_iter if self.method == "hgdl" else min(self.max_iter, 3)
@@ -139,19 +160,27 @@ class Trainable(State):
         bounds = on_host({"h": Bounds(*box.T), "noise": noise})
         return Space.of(overridden(None, self._params(h), bounds, None), np.float64)
 
-    def _search(self, space: Space, options: Options) -> Params:
+    def _require_own_objective(self) -> None:
+        for name in (name for name in _OBJECTIVES if not is_built_in(getattr(self, name))):
+            raise TypeError(
+                f"{type(self).__name__} overrides {name}, which the built-in methods would not "
+                "call. Pass a function that optimises it as train(method=...)."
+            )
+
+    def _search(
+        self, problem: Problem, space: Space, options: Options, untrained_noise: bool
+    ) -> Params:
         """The best params that a built-in method finds."""
         limits, origin = options.limits(space), np.zeros(len(space.lower))
-        loss: Loss = self._problem().loss(space, traced=options.method == "mcmc")
+        loss: Loss = problem.loss(space, traced=options.method == "mcmc")
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
-            samples = sample_loss(
-                options.key(), loss, False, Plan(2, draws, min(max(draws, 20), 150))
-            )
+            plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))
+            samples = sample_loss(options.key(), loss, False, plan, options.tolerance)
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
-            starts = [origin]
-            if self._observed.level and not self._observed.learned:
+            starts = list(spread_starts(space, options.pop_size))
+            if untrained_noise:
                 # From the tiny default level, noisy data is explained as a rough function.
                 starts.append(np.r_[origin[:-1], np.log(1e3)])
             outcomes = [options.local_search()(loss, limits, start) for start in starts]
@@ -167,6 +196,7 @@ class Trainable(State):
             raise ValueError(f"Training found no hyperparameters that have a likelihood{also}.")
         return space.params(best.point)
 
+    @locked
     def _take(self, params: Params, *, learned: bool = True) -> np.ndarray:
         observed = self._observed
         if observed.level and params["noise"] and learned:
@@ -174,13 +204,13 @@ class Trainable(State):
         self._adopt(observed, self._as_hyperparameters(params["h"], "The trained hyperparameters"))
         return self._h.copy()
 
-    @scoped
+    @in_float64
     def train(
         self,
         hyperparameter_bounds: Any,
         init_hyperparameters: Any = None,
         method: str | Callable[..., Any] = "global",
-        pop_size: int = 20,
+        pop_size: int | None = None,
         tolerance: float = 1e-4,
         max_iter: int = 120,
         local_optimizer: Any = "L-BFGS-B",
@@ -200,7 +230,8 @@ class Trainable(State):
             hyperparameter_bounds: (H, 2). Equal ends freeze an entry.
             init_hyperparameters: The start, (H,); by default the current ones, within the bounds.
             method: "global", "local", "hgdl", "mcmc", or a function of the GP that returns (H,).
-            pop_size: The population of "global", or the walkers of "hgdl".
+            pop_size: The population of "global" or the walkers of "hgdl", 20 by default; the
+                chains of "mcmc", 2; the starts of "local", 1.
             tolerance: Local searches stop when no step would gain more log-likelihood than this.
             max_iter: The most generations, iterations or rounds; for "mcmc", draws per chain.
             local_optimizer: Any name but the default, or a callable, goes to SciPy's `minimize`.
@@ -222,14 +253,19 @@ class Trainable(State):
             dask_client,
             seed,
         )
-        space = self._space(hyperparameter_bounds, init_hyperparameters)
+        # The search holds no lock, so that other threads can predict, as its constraints may.
+        with self._lock:
+            space, trial = self._space(hyperparameter_bounds, init_hyperparameters), copy.copy(self)
+            problem, observed = self._read_problem(), self._observed
         if not callable(method):
-            return self._take(self._search(space, options))
-        start, trial = space.params(0 * space.start)["h"], copy.copy(self)
+            self._require_own_objective()
+            untrained_noise = observed.level > 0 and not observed.learned
+            return self._take(self._search(problem, space, options, untrained_noise))
+        start = space.params(0 * space.start)["h"]
         trial.hyperparameters = start
         trial.hyperparameter_bounds = np.column_stack([space.low, space.high])[:-1]  # type: ignore[attr-defined]
         found = self._as_hyperparameters(method(trial), "What the method returned")
-        return self._take(self._params(max(found, start, key=self.log_likelihood)), learned=False)
+        return self._take(self._params(max(found, start, key=trial.log_likelihood)), learned=False)
 
     @scoped
     def train_async(
@@ -263,6 +299,7 @@ class Trainable(State):
         )
         space, hgdl = self._space(hyperparameter_bounds, init_hyperparameters), options.hgdl()
         space.require_bounded("train_async")
+        self._require_own_objective()
         loss = copy.copy(self)._problem().loss(space)  # callbacks see the data as it is now
         search = hgdl.run(options.key(), loss, options.limits(space))
         return Training(search, space, hgdl.stop, dask_client)
@@ -270,7 +307,7 @@ class Trainable(State):
     @scoped
     def update_hyperparameters(self, opt_obj: Training) -> np.ndarray:
         """Adopt the best so far, unless it is worse on the present data. Returns (H,)."""
-        params, problem = opt_obj.best_params(), self._problem()
+        params, problem = opt_obj.best_params(), self._read_problem()
         if params is not None:
             if not (self._observed.level and params["noise"]):
                 params["noise"] = self._params()["noise"]

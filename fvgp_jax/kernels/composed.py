@@ -3,14 +3,29 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from functools import partial
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of
+from fvgp_jax.schema import Column
+from fvgp_jax.snapshots import is_built_in
 from fvgp_jax.tracing import Array
 
 Kernel: TypeAlias = Callable[[Array, Array, Params], Array]
+Columns: TypeAlias = tuple[Column, ...]
+Convert: TypeAlias = Callable[[Kernel, Params, Columns], Kernel]
+
+
+def map_leaves(convert: Convert, kernel: Kernel, params: Params, columns: Columns) -> Kernel:
+    """`kernel` with `convert(leaf, its params, its columns)` for each part that has no parts.
+
+    Columns that were chosen by name come out as numbers.
+    """
+    if is_built_in(kernel) and hasattr(kernel, "map_parts"):
+        return kernel.map_parts(partial(map_leaves, convert), params, columns)
+    return convert(kernel, params, columns)
 
 
 @dataclass(frozen=True, init=False)
@@ -27,6 +42,10 @@ class _Terms:
 
     def _matrices(self, x1: Array, x2: Array, params: Params) -> Iterator[Array]:
         return (kernel(x1, x2, params[name]) for name, kernel in self.terms)
+
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
+        own = params if isinstance(params, dict) else {}
+        return type(self)(**{name: convert(k, own.get(name), columns) for name, k in self.terms})
 
     def _term_defaults(self, i: int, hints: Hints) -> Defaults:
         name, kernel = self.terms[i]
@@ -74,27 +93,45 @@ class Product(_Terms):
 class OnColumns:
     """A kernel that sees only the given columns of the inputs, (N1, N2). It reads `params` as is.
 
-    `OnColumns(periodic, 0)` or `OnColumns(matern32, [1, 2])`.
+    `OnColumns(periodic, 0)`, `OnColumns(matern32, [1, 2])` or `OnColumns(periodic, "time")`.
     """
 
     kernel: Kernel
-    columns: tuple[int, ...]
+    columns: tuple[int | str, ...]
 
-    def __init__(self, kernel: Kernel, columns: int | Sequence[int]) -> None:
-        numbers = np.atleast_1d(columns)
-        if numbers.dtype.kind not in "iu" or numbers.ndim != 1 or not numbers.size:
-            raise ValueError(f"columns must be column numbers, such as [0, 2], not {columns!r}.")
+    def __init__(self, kernel: Kernel, columns: int | str | Sequence[int | str]) -> None:
+        given = np.atleast_1d(np.array(columns, object)).tolist()
+        given = [c.item() if isinstance(c, np.generic) else c for c in given]
+        if not given or not all(type(column) in (int, str) for column in given):
+            raise ValueError(
+                f'columns must be numbers or names, such as [0, 2] or "time", not {columns!r}.'
+            )
         object.__setattr__(self, "kernel", kernel)
-        object.__setattr__(self, "columns", tuple(numbers.tolist()))
+        object.__setattr__(self, "columns", tuple(given))
+
+    def _numbers(self, columns: Columns) -> list[int]:
+        names = {c.name: i for i, c in enumerate(columns) if isinstance(c.name, str)}
+        numbers = [names.get(c, c) if isinstance(c, str) else c for c in self.columns]
+        for name in (number for number in numbers if isinstance(number, str)):
+            raise ValueError(
+                f"OnColumns asks for the column {name!r}, but the kernel's inputs have "
+                f"{list(names) or 'no names'}. Names are those of the data frame, so they need a "
+                "Model without features; numbers work everywhere."
+            )
+        if not all(-len(columns) <= int(number) < len(columns) for number in numbers):
+            raise ValueError(
+                f"columns {list(self.columns)} do not all exist in inputs of {len(columns)} "
+                "columns. They count from 0."
+            )
+        return list(map(int, numbers))
 
     def chosen(self, x: Array) -> Array:
         """The columns that the kernel sees."""
-        if not all(-x.shape[1] <= column < x.shape[1] for column in self.columns):
-            raise ValueError(
-                f"columns {list(self.columns)} do not all exist in inputs of shape {x.shape}. "
-                "They count from 0."
-            )
-        return x[:, np.array(self.columns)]
+        return x[:, np.array(self._numbers((Column(),) * x.shape[1]))]
+
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> "OnColumns":
+        numbers = self._numbers(columns)
+        return OnColumns(convert(self.kernel, params, tuple(columns[i] for i in numbers)), numbers)
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
         return self.kernel(self.chosen(x1), self.chosen(x2), params)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from fvgp_jax.inputs import as_inputs, require_precision
-from fvgp_jax.kernels.composed import Kernel
+from fvgp_jax.inputs import as_table, require_precision
+from fvgp_jax.kernels.composed import Kernel, map_leaves
+from fvgp_jax.limits import require_memory
 from fvgp_jax.parameters import Params, as_params
 from fvgp_jax.tracing import Array
 
@@ -26,7 +27,12 @@ def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True)
         smooth: Whether to check second derivatives in x at coincident points. False for kernels
             whose draws are not differentiable, such as the exponential.
     """
-    x = as_inputs(x, dtype=require_precision(None))
+    x, schema = as_table(x, "x")
+    x = np.asarray(x, require_precision(None))
+    require_memory(
+        10 * x.size * len(x), f"Checking a kernel on {len(x):,} points", "Pass a few dozen."
+    )
+    kernel = map_leaves(lambda leaf, *_: leaf, kernel, None, schema.of_width(x.shape[1]))
     x = np.concatenate([x, x[:1]])
     params = as_params(params, x.dtype)
     compiled = jax.jit(kernel)

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fvgp_jax.inputs import require_count
-from fvgp_jax.kernels.composed import Kernel
+from fvgp_jax.kernels.composed import Columns, Convert, Kernel
 from fvgp_jax.kernels.stationary import matern32, variance_default
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, of_output
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, joined, of_output
 from fvgp_jax.tracing import Array
 
 
@@ -33,6 +33,9 @@ class Coregional:
         own = of_output(params["own_variance"], x1)[:, None] * (x1[:, -1:] == x2[:, -1:].T)
         return (shared + own) * self.kernel(x1[:, :-1], x2[:, :-1], params)
 
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> "Coregional":
+        return replace(self, kernel=convert(self.kernel, params, columns[:-1]))
+
     def defaults(self, hints: Hints) -> Defaults:
         inner = defaults_of(self.kernel, replace(hints, x=hints.x[:, :-1], y=1 + 0 * hints.y))
         if "variance" in inner:
@@ -41,7 +44,8 @@ class Coregional:
         # Columns that started alike would stay alike.
         pattern = np.cos(np.outer(np.arange(self.outputs) + 0.5, np.arange(self.rank)))
         size = (own.start[:, None] / (2 * self.rank)) ** 0.5
-        return inner | {
+        coupling = {
             "mixing": Parameter.location(size * pattern, size + 0 * pattern),
             "own_variance": Parameter.positive(own.start / 2, own.low, own.high),
         }
+        return joined(inner, coupling)

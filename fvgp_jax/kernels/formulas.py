@@ -88,5 +88,10 @@ def bumps(x: Array, centres: Array, weights: Array, width: Array) -> Array:
 
 
 def non_stationary(x1: Array, x2: Array, x0: Array, w: Array, l: Array) -> Array:  # noqa: E741
-    """g(x1) g(x2)ᵀ with g(x) = Σ_i w_i exp(-|x - x0_i|² / l): (N1, D) and (N2, D) to (N1, N2)."""
+    """g(x1) g(x2)ᵀ with g(x) = Σ_i w_i exp(-|x - x0_i|² / l): (N1, D) and (N2, D) to (N1, N2).
+
+    `x0` is (B, D) for weights (B,), or the same numbers as a vector.
+    """
+    x1, x2, w = x1.reshape(len(x1), -1), x2.reshape(len(x2), -1), namespace(w).ravel(w)
+    x0 = x0.reshape(-1, x1.shape[1]) if x0.ndim < 2 else x0
     return bumps(x1, x0, w, l**0.5)[:, None] * bumps(x2, x0, w, l**0.5)[None]

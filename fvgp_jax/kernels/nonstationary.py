@@ -1,13 +1,13 @@
 """Kernels that depend on where the points are, not only on how far apart."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fvgp_jax.inputs import require_count
 from fvgp_jax.kernels import formulas
-from fvgp_jax.kernels.composed import Kernel
+from fvgp_jax.kernels.composed import Columns, Convert, Kernel
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.stationary import lengthscale_default, matern32, stationary_defaults
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, per_column
+from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, joined, per_column
 from fvgp_jax.tracing import Array
 
 
@@ -65,6 +65,9 @@ class NonStationary:
         """g: (N, D) to (N,)."""
         return 1 + formulas.bumps(x, params["centres"], params["weights"], params["width"])
 
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> "NonStationary":
+        return replace(self, kernel=convert(self.kernel, params, columns))
+
     def defaults(self, hints: Hints) -> Defaults:
         xp, spread = hints.xp, hints.spread(hints.x)
         x, taken = xp.asarray(hints.x), hints.mean(hints.x)[None]
@@ -72,8 +75,9 @@ class NonStationary:
             farthest = xp.argmax(squared_distance(x, taken, spread).min(axis=1))
             taken = xp.concatenate([taken, x[farthest][None]])
         width = lengthscale_default(hints).start
-        return defaults_of(self.kernel, hints) | {
+        amplitude = {
             "weights": Parameter.location(xp.zeros(self.bumps, x.dtype), 0.5),
             "centres": Parameter.frozen(taken),
             "width": Parameter.positive(width, width / 30, width * 30),
         }
+        return joined(defaults_of(self.kernel, hints), amplitude)

@@ -59,6 +59,7 @@ def _as_scale_mixture(
             z = jnp.hstack([z, x / per_column(params["decay"], x, "decay")])
         return z, 1
     if kernel not in (*_MATERN, stationary.squared_exponential, stationary.rational_quadratic):
+        kernel = getattr(kernel, "function", kernel)  # of a snapshot
         raise NotImplementedError(
             f"The kernel {getattr(kernel, '__name__', kernel)} has no random features. Pass "
             "anchors=, points that cover the region of interest, and the draw is made from those."

@@ -13,7 +13,18 @@ from jax.scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 from jax.scipy.stats import norm
 
 from fvgp_jax import inputs
+from fvgp_jax.blocks import map_blocks
+from fvgp_jax.limits import require_memory
 from fvgp_jax.tracing import Array, is_traced, pytree
+
+_BLOCK = 2**21  # numbers that are worked on at once
+
+
+def _block(mixture: "Mixture", value: Array) -> int:
+    """How many locations to take at once: each value has K terms, and `crps` has 56 K² more."""
+    *outer, _, count = (1, *mixture.weights.shape)
+    values = math.prod(np.broadcast_shapes(value.shape[:-1], tuple(outer)))
+    return max(_BLOCK // max(count * values + 56 * count**2 * math.prod(outer), 1), 1)
 
 
 def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixture", Any], Array]:
@@ -21,26 +32,41 @@ def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixt
 
     @jax.jit
     def compiled(mixture: "Mixture", value: Array) -> Array:
-        def one(weights: Array, means: Array, variances: Array, value: Array) -> Array:
-            here = Mixture(weights, means, variances, None, mixture.lower, mixture.upper)
-            return method(here, value)
+        def one(weights: Array, means: Array, variances: Array, *numbers: Array) -> Array:
+            return method(Mixture(weights, means, variances, None, *numbers[:2]), numbers[2])
 
+        each = jnp.vectorize(one, signature="(k),(k),(k),(),(),()->()")
         arrays = (mixture.weights, mixture.component_means, mixture.component_variances)
+        numbers, places = (*mixture.limits(), value), mixture.weights.shape[:-1]
+        block = _block(mixture, value)
         with jax.numpy_rank_promotion("allow"):
-            return jnp.vectorize(one, signature="(k),(k),(k),()->()")(*arrays, value)
+            if not places or block >= places[-1]:
+                return each(*arrays, *numbers)
+
+            def at(i: Array) -> Array:  # what all locations share stays whole
+                own = (a[..., jnp.minimum(i, a.shape[-1] - 1)] if a.ndim else a for a in numbers)
+                return each(*(a[..., i, :] for a in arrays), *own)
+
+            values = map_blocks(jax.vmap(at), jnp.arange(places[-1]), block, traced=True)
+            return jnp.moveaxis(values, 0, -1)
 
     @functools.wraps(method)
     def checked(mixture: "Mixture", value: Any) -> Array:
         inputs.require_precision(mixture.weights.dtype)
         value = inputs.as_floats(value, "the argument", mixture.weights.dtype)
         try:
-            np.broadcast_shapes(value.shape, mixture.weights.shape[:-1])
+            size = math.prod(np.broadcast_shapes(value.shape, mixture.weights.shape[:-1]))
         except ValueError:
             raise ValueError(
                 f"The argument has shape {value.shape}, and there are {mixture.weights.shape[:-1]} "
                 "distributions. Pass one value, one per distribution, or a column (T, 1) to "
                 "evaluate T values at each."
             ) from None
+        *_, places, count = (1, *mixture.weights.shape)
+        numbers = 2 * size + 4 * count * size // max(
+            places, 1
+        )  # the result, and one location's terms
+        require_memory(numbers, f"Evaluating {size:,} values", "Pass fewer at a time.")
         return compiled(mixture, value)
 
     return checked
@@ -51,7 +77,7 @@ class Mixture:
     """A Gaussian mixture at each of M locations, clipped to hard limits if it has any. A pytree.
 
     Arguments of the methods broadcast against (M,): a number, (M,), or (T, 1) for a result of
-    (T, M). Everything is differentiable.
+    (T, M). All but `sample` are differentiable.
 
     Attributes:
         weights: (M, K); each row sums to 1.
@@ -71,7 +97,20 @@ class Mixture:
     def __getitem__(self, index: Any) -> "Mixture":
         """The distributions at some of the locations."""
         picked = jax.tree.map(lambda a: a[index], replace(self, lower=None, upper=None))
-        return replace(picked, lower=self.lower, upper=self.upper)
+        lower, upper = (
+            jnp.broadcast_to(end, self.weights.shape[:-1])[index] if np.ndim(end) else end
+            for end in self.limits()
+        )
+        return replace(picked, lower=lower, upper=upper)
+
+    def limits(self) -> tuple[Array, Array]:
+        """`lower` and `upper`, to broadcast against (M,), also if `vmap` gave them an axis."""
+        rank = self.weights.ndim - 1
+        lower, upper = (
+            end.reshape(end.shape + (1,) * (rank - end.ndim)) if np.ndim(end) else end
+            for end in (self.lower, self.upper)
+        )
+        return lower, upper
 
     @property
     def mean(self) -> Array:
@@ -160,8 +199,19 @@ class Mixture:
         return score + jnp.abs(y - inside)
 
     def sample(self, key: Array, count: int) -> Array:
-        """Independent draws, (count, M)."""
-        return _sample(self, key, inputs.require_count(count, "count"))
+        """Independent draws, (count, M). Their gradient lacks the weights' part: use `quantile`."""
+        return _sample(
+            self,
+            inputs.as_key(key),
+            require_draws(count, self.weights.size // self.weights.shape[-1]),
+        )
+
+
+def require_draws(count: Any, width: int) -> int:
+    """A number of draws that fit the memory, if each takes `width` numbers to make."""
+    call = f"Making {inputs.require_count(count, 'count'):,} draws of each distribution"
+    require_memory(3 * int(count) * width, call, "Make fewer at a time, with new keys.")
+    return int(count)
 
 
 def _standard(y: Array, means: Array, variances: Array) -> Array:
@@ -198,7 +248,7 @@ def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Ar
 def _moments(mixture: Mixture) -> tuple[Array, Array]:
     """Of the mixture, from the mean and variance of each clipped normal distribution."""
     means, variances = mixture.component_means, mixture.component_variances
-    a, b = mixture._standard(mixture.lower), mixture._standard(mixture.upper)
+    a, b = (mixture._standard(end[..., None] if end.ndim else end) for end in mixture.limits())
     below, above, at_a, at_b = ndtr(a), ndtr(-b), norm.pdf(a), norm.pdf(b)
     first = a * below + b * above + at_a - at_b
     second = a**2 * below + b**2 * above + (1 - below - above) + a * at_a - b * at_b
@@ -223,4 +273,4 @@ def _sample(mixture: Mixture, key: Array, count: int) -> Array:
         for part in (mixture.component_means, mixture.component_variances)
     )
     draws = mean + jnp.sqrt(variance) * jax.random.normal(normal_key, mean.shape, mean.dtype)
-    return jnp.clip(draws, mixture.lower, mixture.upper)
+    return jnp.clip(draws, *(end[None] if end.ndim else end for end in mixture.limits()))

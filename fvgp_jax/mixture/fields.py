@@ -20,11 +20,13 @@ from fvgp_jax.devices import Devices, shard_rows
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
+from fvgp_jax.schema import Schema
 from fvgp_jax.solvers import Exact, solver_of
 from fvgp_jax.threads import imported, in_background
 from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
 from fvgp_jax.training.space import Space
 
+_ONE_AT_A_TIME = 1000  # stations, beyond which fields are smoothed singly
 _PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components that fade away
 
 
@@ -53,11 +55,10 @@ class Smoothed(NamedTuple):
     left_out_variance: Array
 
 
-class FieldPosterior(NamedTuple):
-    """A trained field: the GP's parameters and factorisation, and the map from g to the field."""
+class Field(NamedTuple):
+    """A trained field: the GP's parameters and data, and the map from g to the field."""
 
     params: Params
-    state: Any
     centre: Array
     scale: Array
     power: Array
@@ -85,24 +86,24 @@ class Smoother:
         """Smooth every field, (K, C, N), and move its GP's parameters by one step."""
         return self._each_field(_smooth, (learners, observed), rate, age)
 
-    def condition(self, learners: Learner, observed: Observed) -> FieldPosterior:
-        """The posterior of every field, with leading axes (K, C)."""
-        return self._each_field(_condition, (learners.point, observed))
+    def trained(self, learners: Learner, observed: Observed) -> Field:
+        """Every field's parameters and data, with leading axes (K, C)."""
+        return self._each_field(_trained, (learners.point, observed))
 
     def compiling(self) -> AbstractContextManager[None]:
-        """Compile `smooth` and `condition` on other cores, while the block makes the start."""
+        """Compile `smooth` and `trained` on other cores, while the block makes the start."""
         imported("optax")
         ones = np.ones((1, 1, len(self.layout.y)), self.layout.y.dtype)
         arguments = self.learners(1, 1), Observed(ones, ones, ones)
         schedule = np.ones((), ones.dtype), np.zeros((), np.int32)
-        return in_background(
-            partial(self.smooth, *arguments, *schedule), partial(self.condition, *arguments)
-        )
+        calls = partial(self.smooth, *arguments, *schedule), partial(self.trained, *arguments)
+        # On large data the calls themselves cost more time and memory than their compilation.
+        return in_background(*calls if ones.size <= _ONE_AT_A_TIME else ())
 
     def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
         # The fields go through vmap in blocks that fit the cache and serve every K.
         size = len(self.layout.y)
-        block = 1 if size > 1000 else 3 * min(max(2**16 // size**2, 1), 4)
+        block = 1 if size > _ONE_AT_A_TIME else 3 * min(max(2**16 // size**2, 1), 4)
         shape = fields[1].values.shape[:2]
         flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
         traced = is_traced(self, fields)
@@ -120,24 +121,30 @@ class Smoother:
 
     def problem(
         self, point: Array, observed: Observed, centre: Array, scale: Array
-    ) -> tuple[FieldPosterior, Data, Array]:
+    ) -> tuple[Field, Data, Array]:
         """The regression problem for g: its description, its data, and each station's scale."""
         centre, power = centre + scale * point[-1], 0.3 * point[-2]
         local = scale * jnp.exp(power * observed.log_spread)
         y, noise = (observed.values - centre) / local, observed.noise / local**2
-        about = FieldPosterior(self.space.params(point[:-2]), None, centre, scale, power, y, noise)
+        about = Field(self.space.params(point[:-2]), centre, scale, power, y, noise)
         return about, self.layout.unchecked(y=y, noise_variance=noise), local
 
 
 @jax.jit(static_argnums=0)
-def refactorised(model: Model, gps: FieldPosterior, x: Array, valid: Array) -> FieldPosterior:
-    """Fields, with leading axes (K, C), whose solver's state is made anew."""
+def factorized(model: Model, gps: Field, x: Array, valid: Array) -> Any:
+    """The solver's state for each of the fields, with their leading axes (K, C)."""
 
-    def one(gp: FieldPosterior) -> FieldPosterior:
-        data = Data.tree_unflatten(None, (x, gp.y, gp.noise_variance, valid, None))
-        return gp._replace(state=solver_of(model).condition(model, gp.params, data))
+    def one(gp: Field) -> Any:
+        data = Data.tree_unflatten(Schema(), (x, gp.y, gp.noise_variance, valid, None))
+        return solver_of(model).condition(model, gp.params, data)
 
-    return jax.lax.map(jax.vmap(one), gps)
+    return map_fields(one, gps, gps.centre.shape)
+
+
+def map_fields(function: Any, fields: PyTree, shape: tuple[int, ...]) -> Any:
+    """Apply a function to each field in turn, for leading axes of this shape, (K, C)."""
+    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
+    return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), jax.lax.map(function, flat))
 
 
 def log_spread(fields: Array, typical: Array) -> Array:
@@ -194,7 +201,5 @@ def _smooth(
     return Learner(point, adam.mu, adam.nu), smoothed
 
 
-def _condition(smoother: Smoother, point: Array, observed: Observed) -> FieldPosterior:
-    about, data, _ = smoother.problem(point, observed, *smoother.standardise(observed))
-    model = smoother.model
-    return about._replace(state=solver_of(model).condition(model, about.params, data))
+def _trained(smoother: Smoother, point: Array, observed: Observed) -> Field:
+    return smoother.problem(point, observed, *smoother.standardise(observed))[0]

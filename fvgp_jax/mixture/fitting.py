@@ -9,25 +9,32 @@ import jax
 import numpy as np
 
 from fvgp_jax import inputs
+from fvgp_jax.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.data import Data
 from fvgp_jax.devices import Devices, as_devices
-from fvgp_jax.mixture.fields import FieldPosterior, Smoother
+from fvgp_jax.limits import gradient_memory, require_memory
+from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
-from fvgp_jax.mixture.selection import best_blend, best_start
+from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Hints, Params, starts_of
+from fvgp_jax.padding import capacity
+from fvgp_jax.parameters import Hints, Params, as_params, starts_of
 from fvgp_jax.progress import progress
-from fvgp_jax.solvers import prepare
+from fvgp_jax.schema import Schema
+from fvgp_jax.solvers import prepare, solver_of
+from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, placed_like, pytree
+from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, take
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.space import Space
 
+_PER_STATION, _PER_ROW = 200, 24  # the bytes that the EM holds of each field
 
-@pytree
-class MixtureFit:
+
+@conditioned_pytree
+class MixtureFit(Conditioned):
     """A trained mixture, for `predict_mixture`. A pytree.
 
     It may be a blend of several mixtures, whose K components then stand one after another.
@@ -47,9 +54,9 @@ class MixtureFit:
 
     model: Model = field(metadata=STATIC)
     sizes: tuple[int, ...] = field(metadata=STATIC)
-    columns: inputs.Columns = field(metadata=STATIC)
+    schema: Schema = field(metadata=STATIC)
     shares: Array
-    gps: FieldPosterior
+    gps: Field
     x: Array
     valid: Array
     station_fields: Array
@@ -64,6 +71,30 @@ class MixtureFit:
     def components(self) -> int:
         """K, the number of components of a prediction."""
         return sum(self.sizes)
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns of x; None if it had none."""
+        return self.schema.names
+
+    def conditioned_anew(self) -> "MixtureFit":
+        if self.x.ndim > 2:
+            arrays = {name: getattr(self, name) for name in self._arrays}
+            return jax.vmap(lambda member: replace(self, **member).conditioned_anew())(arrays)
+        inputs.require_precision(self.x.dtype)
+        params = as_params(self.gps.params, self.x.dtype)
+        if any(a.shape[:2] != self.gps.centre.shape for a in jax.tree.leaves(params)):
+            raise ValueError(f"Each leaf of gps.params needs the axes {self.gps.centre.shape}.")
+        gps, model = self.gps._replace(params=params), self.model
+        model = model.with_column_numbers(self.schema, self.x.shape[1])
+        snapshot = model.snapshot(take(params, (0, 0)), self.x)
+        state = factorized(snapshot, gps, self.x, self.valid)
+        if not is_traced(state) and not np.all(state.usable):
+            raise np.linalg.LinAlgError(
+                "A field's covariance matrix is not positive definite. Test the model's kernel "
+                "with kernels.check_kernel, and check params and bounds."
+            )
+        return replace(self, gps=gps).holding(snapshot, state)
 
 
 def fit_mixture(
@@ -97,13 +128,17 @@ def fit_mixture(
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")
     model = Model() if model is None else model
+    if components is not None:
+        components = inputs.require_count(components, "components")
+    _require_room(model, stations, components, as_devices(devices))
     stations = stations if traced else stations.at_capacity()
-    stations, moments, centre, scale = standardised(replace(stations, columns=None))
+    stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
     smoother = _smoother(
-        model, stations, moments, len(source.x), as_devices(devices), params, bounds, fixed
+        model, stations, moments, source, as_devices(devices), params, bounds, fixed
     )
     if not traced:
-        stations, smoother = placed_like((stations, smoother), None if devices else source)
+        shards = devices or solver_of(model).devices
+        stations, smoother = placed_like(on_host((stations, smoother)), None if shards else source)
 
     compiling = nullcontext() if traced else smoother.compiling()
     with sharing_cores(), compiling, progress(None, "EM rounds", shown=not traced) as bar:
@@ -111,19 +146,10 @@ def fit_mixture(
         if components is None:
             members, shares = best_blend(em)
         else:
-            size = inputs.require_count(components, "components")
-            members, shares = [best_start(em, size)], np.ones(1)
+            members, shares = [best_start(em, components)], np.ones(1)
         whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
-        gps = smoother.condition(whole.learners, whole.observed)
-    if not is_traced(gps) and not np.all(gps.state.usable):
-        raise np.linalg.LinAlgError(
-            "A field's covariance matrix is not positive definite. Test the model's kernel with "
-            "kernels.check_kernel, and check params and bounds."
-        )
-    fitted = MixtureFit(
-        model,
-        tuple(len(member.typical_log_variance) for member in members),
-        source.columns,
+        gps = smoother.trained(whole.learners, whole.observed)
+    arrays = (
         shares.astype(centre.dtype),
         gps,
         stations.x,
@@ -136,18 +162,52 @@ def fit_mixture(
         stations.lower,
         stations.upper,
     )
-    return placed_like(fitted, source)
+    sizes = tuple(len(member.typical_log_variance) for member in members)
+    arrays = placed_like(on_host(arrays), source)
+    return MixtureFit(model, sizes, source.schema, *arrays).conditioned_anew()
+
+
+def _require_room(
+    model: Model, stations: Stations, components: int | None, devices: Devices
+) -> None:
+    """Refuse a fit whose GPs, one for each field, or whose E-step would not fit the memory."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
+    size, p, solver = len(stations.x), stations.coordinates, solver_of(model)
+    count = components or MOST_COMPONENTS
+    fields = count * (1 + 2 * p + p * (p - 1) // 2)
+    gradient, kept = solver.memory(capacity(size))
+    rows = len(stations.points.station) + len(stations.bins.station)
+    need = gradient * len(devices or [None]) + fields * (
+        kept + _PER_STATION * size + _PER_ROW * rows
+    )
+    advice = "Give fewer components" if components else "Give a number of components"
+    if kept > _PER_STATION * size:
+        enough = int((need / gradient_memory(1)) ** 0.5) + 1
+        advice = (
+            "Pass model=Model(solver=Vecchia(neighbors=20)), whose memory is linear in the "
+            f"stations; or if you have the memory, Model(solver=Exact(max_points={enough}))"
+        )
+    call = f"A mixture of up to {count} components on {size:,} stations"
+    require_memory(need / 8, call, f"{advice}.", solver.max_memory)
 
 
 def _smoother(
-    model: Model, stations: Stations, moments: Moments, size: int, devices: Devices, *overrides: Any
+    model: Model,
+    stations: Stations,
+    moments: Moments,
+    source: Stations,
+    devices: Devices,
+    *overrides: Any,
 ) -> Smoother:
     """The fields' GPs start from the defaults for the standardised means of the stations."""
     x, valid, y = stations.x, stations.valid, moments.mean[:, 0]
     hints = Hints(x, y, valid)
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
-    layout = Data.tree_unflatten(None, (x, y, 0 * y, valid, None))
-    real = jax.tree.map(lambda a: a[:size], layout)
+    layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid, None))
+    real = jax.tree.map(lambda a: a[: len(source.x)], layout)
     parameters = resolve(model, real, *overrides)
-    layout = prepare(model, starts_of(parameters), real).padded(len(x)).unchecked(x=x)
+    start = as_params(starts_of(parameters), x.dtype)
+    model = check_problem(model, real).snapshot(start, x)
+    layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)
     return Smoother(model, devices, Space.of(parameters, x.dtype), layout)

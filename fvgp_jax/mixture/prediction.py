@@ -10,9 +10,10 @@ import numpy as np
 
 from fvgp_jax import inputs
 from fvgp_jax.blocks import map_points
+from fvgp_jax.limits import require_memory
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.distribution import Mixture
-from fvgp_jax.mixture.fields import FieldPosterior, log_spread
+from fvgp_jax.mixture.fields import Field, log_spread, map_fields
 from fvgp_jax.mixture.fitting import MixtureFit
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.solvers import solver_of
@@ -38,15 +39,20 @@ def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> A
     statistic. Rows of `x_new` are drawn independently.
     """
     x, count = _new_inputs(fitted, x_new), inputs.require_count(count, "count")
+    call = f"Drawing {count:,} distributions at {len(x):,} points"
+    require_memory(4 * count * len(x) * fitted.gps.centre.size, call, "Draw fewer at a time.")
+    keys = jax.random.split(inputs.as_key(key), count)
     fields, uncertainty = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
-    return _distribution(fitted, *_draw(jax.random.split(key, count), fitted, fields, uncertainty))
+    return _distribution(fitted, *_draw(keys, fitted, fields, uncertainty))
 
 
 def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
     if not isinstance(fitted, MixtureFit):
         raise TypeError(f"fitted must come from fit_mixture, not be a {type(fitted).__name__}.")
+    if fitted.x.ndim != 2:
+        raise ValueError("fitted is a batch. Map over it with jax.vmap.")
     inputs.require_precision(fitted.x.dtype)
-    return inputs.as_new_inputs(x_new, fitted.x, fitted.columns)
+    return inputs.as_new_inputs(x_new, fitted.x, fitted.schema)
 
 
 def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
@@ -58,13 +64,15 @@ def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
 @jax.jit
 def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
     """The fields at x and their variances, both (M, K, C)."""
-    model, gps = fitted.model, fitted.gps
+    model, gps = fitted.snapshot, fitted.gps
 
-    def latent(gp: FieldPosterior) -> tuple[Array, Array]:
-        mean, variance = solver_of(model).moments(model, gp.params, gp.state, x)
+    def latent(field: tuple[Field, Any]) -> tuple[Array, Array]:
+        gp, state = field
+        mean, variance = solver_of(model).moments(model, gp.params, state, x)
         return mean, variance + model.noise_at(gp.params, x)
 
-    g, variance = (a.transpose(2, 0, 1) for a in jax.lax.map(jax.vmap(latent), gps))
+    moments = map_fields(latent, (gps, fitted.state), gps.centre.shape)
+    g, variance = (a.transpose(2, 0, 1) for a in moments)
     centre, scale, power = gps.centre[None], gps.scale[None], gps.power[None]
     local = scale * jnp.exp(power * log_spread(centre + scale * g, fitted.typical_log_variance))
     fields, uncertainty = centre + local * g, local**2 * variance

@@ -48,8 +48,8 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
     """Score a fit, or the distributions already predicted at `stations.x`, on the stations."""
     stations, size = on_host(stations), len(stations.x)
     if isinstance(predicted, MixtureFit):
-        order = inputs.column_order(stations.columns, predicted.columns, "stations")
-        predicted = predict_mixture(predicted, stations.x[:, order])
+        stations = stations.continuing(predicted.schema, predicted.x, "stations")
+        predicted = predict_mixture(predicted, stations.x)
     dist = on_host(predicted)
     if (
         dist.weights.shape[:-1] != (size,)

@@ -10,6 +10,7 @@ from fvgp_jax.mixture.starts import MOVING, RESTING, Start
 from fvgp_jax.tracing import Array, is_traced, map_rows, namespace, on_host, stack_trees, take
 
 _SIZES = (1, 3, 6, 10)
+MOST_COMPONENTS = 2 * sum(_SIZES) - 1  # of a blend: each size but the first is started twice
 _WORTHWHILE = 2e-3  # in log score per observation
 
 

@@ -1,6 +1,6 @@
 """`Stations`: locations that each have a whole distribution of values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,9 @@ from fvgp_jax import inputs
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.measurement import counted, hard_limits, rounding_step
 from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, pytree
+from fvgp_jax.schema import Schema, are_names
+from fvgp_jax.tables import Table, is_table
+from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, pytree, read_only
 
 
 class Moments(NamedTuple):
@@ -49,7 +51,12 @@ class Stations:
     resolution: Array
     lower: Array
     upper: Array
-    columns: inputs.Columns = field(metadata=STATIC)
+    schema: Schema = field(metadata=STATIC)
+
+    @property
+    def columns(self) -> tuple[str, ...] | None:
+        """The names of the columns of x; None if it had none."""
+        return self.schema.names
 
     @staticmethod
     def from_samples(
@@ -65,7 +72,7 @@ class Stations:
             valid: (T,) booleans. Rows marked False may hold anything, and are left out.
         """
         inputs.require_same_order(x=x, values=values, weights=weights, valid=valid)
-        rows, values = _host_inputs(x, "x"), _host_inputs(values, "values")
+        (rows, schema), (values, named) = _host_table(x, "x"), _host_table(values, "values")
         if len(values) != len(rows):
             raise ValueError(
                 f"values has shape {values.shape} but x has shape {rows.shape}. Pass one row of x "
@@ -79,11 +86,16 @@ class Stations:
         inputs.require_non_negative(weights, "weights", valid)
         values = values[valid]
         table = rows[valid], values, values, weights[valid]
-        return _build(*table, inputs.column_names(x), **options)
+        return _build(*table, replace(schema, outputs=named.names or ()), **options)
 
     @staticmethod
     def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> "Stations":
         """From one array of values, (T_i,) or (T_i, P), for each row of x, (N, D)."""
+        samples = per_station(x, samples, "samples")
+        for i, group in enumerate(samples):
+            if is_table(group) and is_table(samples[0]):
+                own, first = (inputs.as_table(g, "samples").schema for g in (group, samples[0]))
+                _require_same_values(own.names, first.names, f"samples[{i}]")
         groups = [_station_array(group, f"samples[{i}]") for i, group in enumerate(samples)]
         groups = [group.reshape(len(group), -1) for group in groups]
         if len({group.shape[1] for group in groups}) > 1:
@@ -99,7 +111,9 @@ class Stations:
         Grids may differ and be uneven; densities need no normalising, and negative entries
         count as 0. `counts`, one number or (N,), is how many observations each is worth.
         """
-        counts = inputs.as_per_point(counts, "counts", _host_inputs(x, "x"), float, scalar=True)
+        inputs.require_same_order(x=x, counts=counts)
+        pairs, rows = per_station(x, pairs, "pairs"), _host_table(x, "x").values
+        counts = inputs.as_per_point(counts, "counts", rows, float, scalar=True)
         inputs.require_non_negative(counts, "counts")
         masses = [grid_masses(pair, f"pairs[{i}]") for i, pair in enumerate(pairs)]
         worth = np.resize(counts, len(masses))
@@ -116,7 +130,7 @@ class Stations:
         probability of its whole bin.
         """
         entries = []
-        for i, pair in enumerate(histograms):
+        for i, pair in enumerate(per_station(x, histograms, "histograms")):
             counts, edges = _pair(pair, f"histograms[{i}]", "(counts, edges)", extra=1)
             inputs.require_non_negative(counts, f"histograms[{i}]")
             if not (np.diff(edges) > 0).all() or not np.isfinite(edges).any():
@@ -179,11 +193,16 @@ class Stations:
                 raise ValueError(
                     f"datasets[{i}] has other columns of x or of the values than datasets[0]."
                 )
-            x = member.x[:, inputs.column_order(member.columns, first.columns, f"datasets[{i}]")]
-            padded.append(
-                replace(member, x=x, columns=first.columns).padded(*np.max(lengths, axis=0))
-            )
+            member = member.continuing(first.schema, first.x, f"datasets[{i}]")
+            padded.append(member.padded(*np.max(lengths, axis=0)))
         return padded
+
+    def continuing(self, schema: Schema, known: Array, name: str) -> "Stations":
+        """The same stations with the columns of the locations `known`, (N, D), of that schema."""
+        _require_same_values(self.schema.outputs, schema.outputs, name)
+        if self.x.shape[1] != known.shape[1]:
+            raise ValueError(f"{name} has x of shape {self.x.shape}, not (N, {known.shape[1]}).")
+        return replace(self, x=schema.aligned(self.x, self.schema, name, known), schema=schema)
 
     def padded(self, stations: int, point_rows: int, bin_rows: int) -> "Stations":
         """The same observations in arrays of the given lengths."""
@@ -206,10 +225,30 @@ def grid_masses(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     return grid, mass / mass.sum()
 
 
-def _host_inputs(value: Any, name: str) -> np.ndarray:
+def per_station(x: Any, entries: Any, name: str) -> list[Any]:
+    """An argument with one entry for each row of x, as a list."""
+    inputs.require_same_order(**{"x": x, name: entries})
+    if isinstance(entries, Mapping):
+        raise TypeError(
+            f"{name} is a dict, whose order need not be that of x. Pass a list, with one entry for "
+            "each row of x."
+        )
+    return list(inputs.as_floats(entries, name) if is_table(entries) else entries)
+
+
+def _require_same_values(names: Any, expected: Any, name: str) -> None:
+    if len(names or ()) > 1 and are_names(expected or ()) and names != expected:
+        raise ValueError(
+            f"{name} has values with the columns {list(names)}. "
+            f"Pass {list(expected)}, in that order."
+        )
+
+
+def _host_table(value: Any, name: str) -> Table:
     if is_traced(value):
         raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
-    return np.asarray(inputs.as_inputs(value, name))
+    values, schema = inputs.as_table(value, name)
+    return Table(np.asarray(values, np.float64), schema)
 
 
 def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
@@ -222,7 +261,7 @@ def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
 
 
 def _pair(pair: Any, name: str, form: str, extra: int) -> tuple[np.ndarray, np.ndarray]:
-    if not hasattr(pair, "__len__") or len(pair) != 2:
+    if is_table(pair) or not hasattr(pair, "__len__") or len(pair) != 2:
         raise ValueError(f"{name} must be a pair {form}.")
     first, second = _station_array(pair[0], name), _station_array(pair[1], name, finite=not extra)
     if max(first.shape) != first.size or second.size != first.size + extra:
@@ -234,7 +273,7 @@ def _pair(pair: Any, name: str, form: str, extra: int) -> tuple[np.ndarray, np.n
 
 
 def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) -> Stations:
-    rows = _host_inputs(x, "x")
+    rows, schema = _host_table(x, "x")
     inputs.require_finite(rows, "x", cure="Remove that station.")
     if len(entries) != len(rows):
         raise ValueError(
@@ -245,7 +284,7 @@ def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) 
             raise ValueError(f"{name}[{i}] has no mass. Leave that station out, of x too.")
     rows = np.repeat(rows, [len(weights) for _, _, weights in entries], axis=0)
     low, high, weights = (np.concatenate(parts) for parts in zip(*entries, strict=True))
-    return _build(rows, low, high, weights, inputs.column_names(x), **options)
+    return _build(rows, low, high, weights, schema, **options)
 
 
 def _build(
@@ -253,15 +292,16 @@ def _build(
     low: np.ndarray,
     high: np.ndarray,
     weights: np.ndarray,
-    columns: inputs.Columns,
+    schema: Schema,
     *,
-    lower: float | None = None,
-    upper: float | None = None,
+    lower: Any = None,
+    upper: Any = None,
     resolution: Any = None,
     dtype: Any = None,
 ) -> Stations:
     """From a long table of observations between `low` and `high`, (T, P), which may be equal."""
     dtype = inputs.require_precision(dtype)
+    inputs.rounded(Table(low, Schema()), "values", dtype, x=False)
     order = np.lexsort(x.T[::-1])
     new = np.r_[True, (np.diff(x[order], axis=0) != 0).any(axis=1)]
     station = np.empty(len(x), np.int32)
@@ -275,18 +315,22 @@ def _build(
     station, low, high, weights = (a[weights > 0] for a in (station, low, high, weights))
     weights = counted(station, weights)
     step = rounding_step(low, high, resolution)
+    lower, upper = (
+        end if end is None else inputs.as_floats(end, "A limit") for end in (lower, upper)
+    )
     lower, upper = hard_limits(low, high, weights, lower, upper)
     # What sits on a limit stands for everything beyond it.
     low, high = np.where(low <= lower, -np.inf, low), np.where(high >= upper, np.inf, high)
     exact = (low == high).all(axis=1)
     ends = np.column_stack([low[:, 0], high[:, 0]])
-    return Stations(
-        x.astype(dtype),
+    stations = Stations(
+        inputs.rounded(Table(x, schema), "x", dtype),
         np.ones(len(x), bool),
         Cells.of(station[exact], low[exact].astype(dtype), weights[exact]),
         Cells.of(station[~exact], ends[~exact].astype(dtype), weights[~exact]),
         step.astype(dtype),
         np.asarray(lower, dtype),
         np.asarray(upper, dtype),
-        columns,
+        schema,
     )
+    return read_only(stations)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
 from fvgp_jax import inputs
-from fvgp_jax.mixture.distribution import Mixture, choose_components
+from fvgp_jax.mixture.distribution import Mixture, choose_components, require_draws
 from fvgp_jax.tracing import Array, pytree
 
 
@@ -61,7 +61,8 @@ class VectorMixture:
 
     def sample(self, key: Array, count: int) -> Array:
         """Independent draws, (count, M, P)."""
-        return _sample(self, key, inputs.require_count(count, "count"))
+        count = require_draws(count, self.component_covariances.size // self.weights.shape[-1])
+        return _sample(self, inputs.as_key(key), count)
 
 
 @jax.jit

@@ -8,18 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.data import Data
-from fvgp_jax.inputs import require_count
+from fvgp_jax.inputs import as_key, require_count
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.parameters import Params
+from fvgp_jax.padding import capacity
+from fvgp_jax.parameters import Params, as_params
 from fvgp_jax.posterior.prediction import (
     Posterior,
     Prediction,
     condition,
-    new_inputs,
+    jointly,
     predict,
+    solved,
 )
 from fvgp_jax.solvers import dense, solver_of
+from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, placed_like, repeat, take
 
@@ -27,15 +30,17 @@ from fvgp_jax.tracing import Array, is_traced, on_host, placed_like, repeat, tak
 def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
     """Joint draws of the function at `x_new`, (M, D), without noise: (count, M).
 
-    It costs M³. Points may repeat, and may be those of the data.
+    It costs M³. Points may repeat, and may be those of the data. For T outputs at points without
+    an output number, the draws are (count, M, T).
     """
-    x, count = new_inputs(post, x_new), require_count(count, "count")
-    draw = partial(_draw, post.model, post.params, post.state, key, count)
-    if is_traced(x, post) or len(x) == 0:
-        return draw(x)
+    now, key, count = solved(post), as_key(key), require_count(count, "count")
+    x, shape = now.queries(x_new)
+    call = f"Making {count:,} draws at {len(x):,} points"
+    require_memory(3 * count * capacity(len(x)), call, "Make fewer at a time, with new keys.")
+    advice = "sample_function draws at any number of points, and predict gives their variances."
     # A point's draws depend on the points before it only, so padding changes none.
-    padded = on_host(draw(pad_rows(x, capacity(len(x)), repeat=True)))
-    return placed_like(padded[:, : len(x)], post.state)
+    draws = jointly(partial(_draw, *now[:3], key, count), now, x, advice, axes=1)
+    return draws if len(shape) == 1 else draws.reshape(count, *shape)
 
 
 @partial(jax.jit, static_argnames=("model", "count"))
@@ -60,6 +65,8 @@ def predict_averaged(
     """
     draws = on_host(getattr(samples, "params", samples))
     draws = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), draws)
+
+    model = check_problem(model, data).snapshot(as_params(take(draws, 0), data.x.dtype), data.x)
 
     def at(i: Array) -> Prediction:
         post = condition(model, take(draws, i), data)

@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from fvgp_jax import inputs
 from fvgp_jax.blocks import map_points
 from fvgp_jax.kernels.random_features import random_features
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
-from fvgp_jax.posterior.exact_only import exact_state
-from fvgp_jax.posterior.prediction import Posterior, new_inputs
-from fvgp_jax.solvers import dense
+from fvgp_jax.posterior.exact_only import solved_exactly
+from fvgp_jax.posterior.prediction import Posterior, require_finite_at
+from fvgp_jax.schema import Schema
+from fvgp_jax.solvers import dense, solver_of
 from fvgp_jax.tracing import STATIC, Array, pytree
 
 
@@ -52,12 +54,14 @@ class FunctionDraw:
 
     path: _Path
     x: Array
-    columns: inputs.Columns = field(metadata=STATIC)
+    schema: Schema = field(metadata=STATIC)
 
     def __call__(self, x_new: Any) -> Array:
         inputs.require_precision(self.x.dtype)
-        x = inputs.as_new_inputs(x_new, self.x, self.columns)
-        return map_points(self.path.at, x, len(self.x) + len(self.path.prior_weights), self.path)
+        path, (x, shape) = self.path, inputs.as_queries(x_new, self.x, self.schema)
+        values = map_points(path.at, x, len(self.x) + len(path.prior_weights), path)
+        require_finite_at(values, path.model, path.params, x)
+        return values.reshape(shape)
 
 
 def sample_function(
@@ -72,14 +76,23 @@ def sample_function(
         anchors: For a kernel without random features, such as your own: points, (A, D), at
             which the draw is exact. Between them it is smoother than a true draw.
     """
-    state = exact_state(post, "sample_function")
+    model, params, state, data = now = solved_exactly(post, "sample_function")
     if anchors is not None and frequencies is not None:
         raise ValueError("Pass frequencies or anchors, not both.")
     count = inputs.require_count(1024 if frequencies is None else frequencies, "frequencies")
-    anchors = None if anchors is None else new_inputs(post, anchors)
-    data = post.data.unchecked(columns=None).padded(len(state.features))
-    path = _draw_path(key, post.model, post.params, data, state, anchors, count)
-    return FunctionDraw(path, post.data.x, post.data.columns)
+    solver, size = solver_of(model), len(data.y)
+    if anchors is None:
+        call, numbers = (
+            f"A draw with {count:,} frequencies",
+            2 * count * max(len(state.features), 256),
+        )
+        require_memory(numbers, call, "Use fewer.", solver.max_memory)
+    else:
+        anchors = now.queries(anchors)[0]
+        solver.check_joint(size + len(anchors), "They are the data and the anchors: use fewer.")
+    padded = data.unlabelled().padded(len(state.features))
+    path = _draw_path(inputs.as_key(key), model, params, padded, state, anchors, count)
+    return FunctionDraw(path, data.x, data.schema)
 
 
 @jax.jit(static_argnames=("model", "count"))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fvgp_jax import inputs
-from fvgp_jax.posterior.prediction import Posterior, covariance, new_inputs
+from fvgp_jax.posterior.prediction import Posterior, covariance, known_noise, solved
 from fvgp_jax.tracing import Array, is_traced, namespace
 
 
@@ -124,10 +124,9 @@ def information_gain(post: Posterior, x_new: Any, *, noise_variance: Any = 0.0) 
 
     The measurements have the model's noise plus `noise_variance`, (M,) or one number.
     """
-    x = new_inputs(post, x_new)
-    known = inputs.as_per_point(noise_variance, "noise_variance", x, x.dtype, scalar=True)
-    inputs.require_non_negative(known, "noise_variance")
-    noise = known + post.model.noise_at(post.params, x)
+    now = solved(post)
+    x, shape = now.queries(x_new)
+    noise = known_noise(noise_variance, x_new, x, shape) + now.model.noise_at(now.params, x)
     if not is_traced(noise) and not np.all(noise > 0):
         raise ValueError("Exact measurements teach infinitely much. Pass a noise_variance above 0.")
     return unchecked_gain(covariance(post, x), noise)

@@ -1,32 +1,60 @@
 """Values as JSON and back. Only the records and functions listed in `records` can come out."""
 
+import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from fvgp_jax.parameters import is_number_list
+from fvgp_jax.saving import checks
 from fvgp_jax.saving.records import FUNCTIONS, GIVEN_AGAIN, RECORDS
 
 _CONTAINERS = {"list": list, "tuple": tuple}
+_KINDS = "biufcUSmM"  # of arrays: all that NumPy writes without pickle or fields
 
 
 class _Foreign(TypeError):
     """A value that the format has no form for."""
 
 
+class OwnError(Exception):
+    """Carries an error in what the user passed to `load`, which is no damage to the file."""
+
+
+def _checksum(array: np.ndarray) -> int:
+    """The archive's own would pass an array that stands in another's place."""
+    layout = f"{array.dtype.str}{array.shape}".encode()
+    return zlib.crc32(array.tobytes(), zlib.crc32(layout))
+
+
 class Encoder:
-    """Turns a value into JSON, and collects its arrays."""
+    """Turns a value into JSON, and collects its arrays and what is the user's own."""
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
+        self._own: list[tuple[str, Any, Any]] = []  # a name, what tells it from others, the value
+
+    def own(self) -> dict[str, Any]:
+        """The arguments that `load` needs."""
+        found: dict[str, list[Any]] = {}
+        for name, _, value in self._own:
+            found.setdefault(name, []).append(value)
+        return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        if isinstance(value, np.ndarray | np.generic | jax.Array) and value.dtype.kind in "biufU":
-            self.arrays.append(np.asarray(value))
-            return {"array": len(self.arrays) - 1}
+        if kind is np.ma.MaskedArray:
+            parts = value.data, np.ma.getmaskarray(value), value.fill_value
+            return {"masked": [self.encode(np.asarray(part)) for part in parts]}
+        is_array = kind in (np.ndarray, np.memmap) or isinstance(value, np.generic | jax.Array)
+        if is_array and getattr(value.dtype, "kind", "V") in _KINDS:
+            self.arrays.append(array := np.asarray(value))
+            node: dict[str, Any] = {"array": len(self.arrays) - 1, "checksum": _checksum(array)}
+            return {"scalar": node} if isinstance(value, np.generic) else node
         if kind in _CONTAINERS.values():
             return {kind.__name__: [self.encode(item) for item in value]}
         if kind is dict:
@@ -36,50 +64,131 @@ class Encoder:
                 return {"function": name}
         for name, record in RECORDS.items():
             if kind is record.kind:
-                fields = record.fields(value).items()
-                return {"record": name, "fields": {k: self._field(k, item) for k, item in fields}}
-        raise _Foreign(f"A {kind.__name__} cannot be saved. Convert it to arrays, lists or dicts.")
+                fields = {k: self._field(k, item) for k, item in record.fields(value).items()}
+                node = {"record": name, "fields": fields}
+                if record.readings and any(own_nodes(node)):
+                    node["readings"] = self.encode(checks.digest(record.readings(value)))
+                return node
+        what = f"An array of {value.dtype}" if is_array else f"A {kind.__name__}"
+        raise _Foreign(f"{what} cannot be saved. Convert it to arrays of numbers, lists or dicts.")
 
-    def _field(self, name: str, value: Any) -> Any:
-        count = len(self.arrays)
+    def _field(self, field: str, value: Any) -> Any:
+        arrays, own = len(self.arrays), len(self._own)
         try:
             return self.encode(value)
         except _Foreign:
-            del self.arrays[count:]
-            if name not in GIVEN_AGAIN:
+            del self.arrays[arrays:], self._own[own:]
+            if field not in GIVEN_AGAIN:
                 raise
-            leaves = jax.tree.leaves(value) if GIVEN_AGAIN[name] == "params" else None
-            return {"own": GIVEN_AGAIN[name], "leaves": self.encode(leaves)}
+        name, leaves = GIVEN_AGAIN[field], None
+        mark: Any = id(value) if name in ("args", "gp_init_kwargs") else value
+        if name == "params":
+            leaves, mark = jax.tree.flatten(value)
+        marks = [other for earlier, other, _ in self._own if earlier == name]
+        number = next((i for i, other in enumerate(marks) if _same(other, mark)), len(marks))
+        if number == len(marks):
+            self._own.append((name, mark, value))
+        return {"own": name, "number": number, "leaves": self.encode(leaves)}
+
+
+def _same(first: Any, second: Any) -> bool:
+    return first is second or (first == second) is True  # a network's == may give an array
+
+
+def own_nodes(node: Any) -> Iterator[dict[str, Any]]:
+    """The places in a header that stand for something of the user's own."""
+    if isinstance(node, dict) and "own" in node:
+        yield node
+    elif isinstance(node, dict | list):
+        for part in node.values() if isinstance(node, dict) else node:
+            yield from own_nodes(part)
 
 
 class Decoder:
-    """The inverse of `Encoder`, given the arrays and what the user passes again."""
+    """The inverse of `Encoder`, given a reader of the arrays and what the user passes again."""
 
-    def __init__(self, arrays: dict[str, np.ndarray], own: dict[str, Any]) -> None:
-        self.arrays, self.own, self.asked = arrays, own, set[str]()
+    def __init__(self, read: Callable[[int], np.ndarray], own: dict[str, Any]) -> None:
+        self.read, self.own = read, own
+        self.each: dict[str, list[Any]] = {}
+
+    def decode_all(self, node: Any) -> Any:
+        """The value of a whole header."""
+        counts: dict[str, int] = {}
+        for place in own_nodes(node):
+            counts[place["own"]] = max(counts.get(place["own"], 0), place["number"] + 1)
+        for name in self.own.keys() - counts.keys():
+            asks = sorted(counts) or "nothing"
+            raise OwnError(TypeError(f"This file needs no {name}=. It asks for {asks}."))
+        self.each = {name: self._each(name, count, counts) for name, count in counts.items()}
+        return self.decode(node)
+
+    def _each(self, name: str, count: int, counts: dict[str, int]) -> list[Any]:
+        """What was passed for each of the `count` different things of that name."""
+        given = self.own.get(name)
+        listed = count > 1 and isinstance(given, list | tuple)
+        if name in self.own and not listed and (count == 1 or callable(given)):
+            return [given] * count
+        if listed and len(self.own[name]) == count:
+            return list(self.own[name])
+        form = "..." if count == 1 else f"[{', '.join(['...'] * count)}]"
+        message = f"This was saved with your own {name}. Pass it again: load(path, {name}={form})."
+        if count > 1:
+            message += f" The list has the {count} different ones, in the order they were saved."
+        if others := sorted(counts.keys() - self.own.keys() - {name}):
+            message += f" It needs {' and '.join(others)} too."
+        raise OwnError(TypeError(message))
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         if "array" in node:
-            return self.arrays[str(node["array"])]
+            array = self.read(node["array"])
+            if node["checksum"] not in (None, _checksum(array)):
+                raise ValueError(f"array {node['array']} is not the one that was saved")
+            return array.view()  # flags of its own, which an object that holds it may set
+        if "scalar" in node:
+            return self.decode(node["scalar"])[()]
+        if "masked" in node:
+            values, mask, fill_value = map(self.decode, node["masked"])
+            return np.ma.array(values, mask=mask, fill_value=fill_value)
         if "dict" in node:
             return {self.decode(key): self.decode(item) for key, item in node["dict"]}
         if "function" in node:
             return FUNCTIONS[node["function"]]
         if "record" in node:
-            fields = {name: self.decode(item) for name, item in node["fields"].items()}
-            return RECORDS[node["record"]].build(**fields)
+            return self._record(node)
         if "own" in node:
-            return self._given(node["own"], self.decode(node["leaves"]))
+            return self._given(node)
         ((kind, items),) = node.items()
         return _CONTAINERS[kind](map(self.decode, items))
 
-    def _given(self, name: str, leaves: list[np.ndarray] | None) -> Any:
-        self.asked.add(name)
-        if name not in self.own:
-            raise TypeError(
-                f"This was saved with your own {name}. Pass it again: load(path, {name}=...)."
+    def _record(self, node: dict[str, Any]) -> Any:
+        record = RECORDS[node["record"]]
+        fields = {name: self.decode(item) for name, item in node["fields"].items()}
+        names = sorted({place["own"] for place in own_nodes(node)})
+        if not names:
+            return record.build(**fields)
+        readings, likelihood = (self.decode(node.get(key)) for key in ("readings", "likelihood"))
+        try:
+            value = record.build(**fields)
+            if readings is not None and record.readings:
+                checks.require_same_readings(readings, record.readings(value))
+            if likelihood is not None:
+                checks.require_same_likelihood(likelihood, value)
+        except Exception as error:
+            message = (
+                f"The {node['record']} in this file does not fit the {' and '.join(names)} given: "
+                f"{error} Pass the same functions that it was saved with."
             )
-        given = self.own[name]
-        return given if leaves is None else jax.tree.unflatten(jax.tree.structure(given), leaves)
+            raise OwnError(ValueError(message)) from error
+        return value
+
+    def _given(self, node: dict[str, Any]) -> Any:
+        given, leaves = self.each[node["own"]][node["number"]], self.decode(node["leaves"])
+        if leaves is None:
+            return given
+        structure: Any = jax.tree.structure(given, is_leaf=is_number_list)
+        if structure.num_leaves != len(leaves):
+            message = f"params= has {structure.num_leaves} arrays, but {len(leaves)} were saved."
+            raise OwnError(ValueError(message))
+        return structure.unflatten(leaves)

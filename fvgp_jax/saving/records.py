@@ -5,23 +5,24 @@ written that can be recomputed, such as a factorisation, so the solvers are free
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from fvgp_jax import kernels, means, noise
+from fvgp_jax.conditioned import Conditioned
 from fvgp_jax.data import Data
 from fvgp_jax.ggmp import GGMP, NormalLikelihood, constant_mean, hyperparameters
 from fvgp_jax.gp import GP, fvGP
-from fvgp_jax.inputs import require_precision
 from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
-from fvgp_jax.mixture.fields import FieldPosterior, refactorised
+from fvgp_jax.mixture.fields import Field
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds
-from fvgp_jax.posterior import Posterior, condition
+from fvgp_jax.posterior import Posterior
+from fvgp_jax.saving.checks import mixture_readings, posterior_readings
+from fvgp_jax.schema import Column, Schema
 from fvgp_jax.solvers import Exact, Vecchia
+from fvgp_jax.tracing import read_only
 from fvgp_jax.training import Fit, Samples
 
 
@@ -29,61 +30,30 @@ class Record(NamedTuple):
     kind: type
     fields: Callable[[Any], dict[str, Any]]
     build: Callable[..., Any]
+    readings: Callable[[Any], list[np.ndarray]] | None = None  # of the functions that it holds
 
 
 def _plain(kind: type, names: str, build: Callable[..., Any] | None = None) -> Record:
     return Record(kind, lambda value: {n: getattr(value, n) for n in names.split()}, build or kind)
 
 
-def _likelihood(conditioned: Posterior | FieldPosterior) -> Any:
-    """The likelihood in a solver's state; None if the solver keeps none."""
-    return getattr(conditioned.state, "log_likelihood", None)
+def _conditioned(kind: type[Conditioned], names: str, readings: Callable[..., Any]) -> Record:
+    """It is built without its factorisation, which follows when it is first used."""
+
+    def fields(value: Conditioned) -> dict[str, Any]:
+        return {name: getattr(value.current(), name) for name in names.split()}
+
+    return Record(kind, fields, lambda **given: kind(**read_only(given)), readings)
 
 
-def _require_same(saved: Any, rebuilt: Any) -> None:
-    """A likelihood is saved to notice a function passed again that is not the one from before."""
-    if saved is not None and not np.allclose(saved, rebuilt, rtol=1e-3, atol=1e-2):
-        raise ValueError(
-            "The loaded model's likelihood differs from the saved one's. Pass the same functions "
-            "that it was saved with."
-        )
+def _described(kind: Any) -> Record:
+    return Record(kind, kind.description, kind.from_description, kind.readings)
 
 
-def _posterior_fields(post: Posterior) -> dict[str, Any]:
-    likelihood = _likelihood(post)
-    return {"model": post.model, "params": post.params, "data": post.data, "check": likelihood}
-
-
-def _posterior(model: Model, params: Any, data: Data, check: Any) -> Posterior:
-    one: Callable[..., Posterior] = partial(condition, model)
-    for _ in range(data.x.ndim - 2):
-        one = jax.vmap(one)
-    post = one(params, data)
-    _require_same(check, _likelihood(post))
-    return post
-
-
-def _mixture_fit(model: Model, gps: FieldPosterior, x: Any, valid: Any, **rest: Any) -> MixtureFit:
-    require_precision(x.dtype)
-    rebuilt = refactorised(model, gps, x, valid)
-    _require_same(gps.state, _likelihood(rebuilt))
-    return MixtureFit(model=model, gps=rebuilt, x=x, valid=valid, **rest)
-
-
-def _field_fields(gp: FieldPosterior) -> dict[str, Any]:
-    names = "params", "centre", "scale", "power", "y", "noise_variance"
-    return {n: getattr(gp, n) for n in names} | {"check": _likelihood(gp)}
-
-
-def _gp_record(kind: type[GP]) -> Record:
-    def build(check: float, **description: Any) -> GP:
-        gp = kind.from_description(**description)
-        _require_same(check, gp.log_likelihood(gp.hyperparameters))
-        return gp
-
-    return Record(
-        kind, lambda gp: gp.description() | {"check": gp.log_likelihood(gp.hyperparameters)}, build
-    )
+def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neighbors: Any) -> Data:
+    if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
+        raise ValueError("the arrays of its data have unlike lengths")
+    return Data.tree_unflatten(schema, read_only((x, y, noise_variance, valid, neighbors)))
 
 
 FUNCTIONS = {
@@ -123,23 +93,22 @@ RECORDS = {
     "Exact": _plain(Exact, "max_points"),
     "Vecchia": _plain(Vecchia, "neighbors"),
     "Model": _plain(Model, "kernel mean noise features solver"),
-    "Data": _plain(
-        Data,
-        "columns x y noise_variance valid neighbors",
-        lambda columns, **leaves: Data.tree_unflatten(columns, list(leaves.values())),
+    "Schema": Record(
+        Schema,
+        lambda schema: {"columns": list(map(tuple, schema.columns)), "outputs": schema.outputs},
+        lambda columns, outputs: Schema(tuple(map(Column._make, columns)), outputs),
     ),
+    "Data": _plain(Data, "schema x y noise_variance valid neighbors", _data),
     "Bounds": _plain(Bounds, "low high"),
     "Fit": _plain(Fit, "params log_likelihood converged status steps bounds"),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
-    "Posterior": Record(Posterior, _posterior_fields, _posterior),
-    "Field": Record(
-        FieldPosterior, _field_fields, lambda check, **f: FieldPosterior(state=check, **f)
-    ),
-    "MixtureFit": _plain(
+    "Posterior": _conditioned(Posterior, "model params data", posterior_readings),
+    "Field": _plain(Field, "params centre scale power y noise_variance"),
+    "MixtureFit": _conditioned(
         MixtureFit,
-        "model sizes columns shares gps x valid station_fields station_uncertainty "
+        "model sizes schema shares gps x valid station_fields station_uncertainty "
         "typical_log_variance centre scale lower upper",
-        _mixture_fit,
+        mixture_readings,
     ),
     "Mixture": _plain(
         Mixture, "weights component_means component_variances component_uncertainty lower upper"
@@ -147,9 +116,9 @@ RECORDS = {
     "VectorMixture": _plain(
         VectorMixture, "weights component_means component_covariances component_uncertainty"
     ),
-    "GP": _gp_record(GP),
-    "fvGP": _gp_record(fvGP),
-    "GGMP": Record(GGMP, GGMP.description, GGMP.from_description),
+    "GP": _described(GP),
+    "fvGP": _described(fvGP),
+    "GGMP": _described(GGMP),
     "hyperparameters": _plain(hyperparameters, "weights weights_bounds hps hps_bounds"),
     "NormalLikelihood": _plain(NormalLikelihood, "mean variance weight"),
 }

@@ -207,12 +207,15 @@ def moments(factor: Factor, cross: Array, prior_variance: Array) -> tuple[Array,
     return cross @ factor.weights, jnp.maximum(variance, limits.eps * prior_variance + limits.tiny)
 
 
-def covariance(factor: Factor, cross: Array, prior_covariance: Array) -> Array:
-    """The posterior covariance, (M, M), given K(new, x), (M, N), and K(new, new)."""
+def covariance(factor: Factor, cross: Array, prior: Array, prior_variance: Array) -> Array:
+    """The posterior covariance, (M, M), given K(new, x), (M, N), K(new, new) and its diagonal.
+
+    The prior is read once and entry by entry, so XLA needs no array to hold it.
+    """
     white = factor.whiten(cross)
-    matrix = prior_covariance - white @ white.T
-    variance = moments(factor, cross, jnp.diagonal(prior_covariance))[1]
-    return jnp.where(jnp.eye(len(matrix), dtype=bool), variance[None], (matrix + matrix.T) / 2)
+    explained, variance = white @ white.T, moments(factor, cross, prior_variance)[1]
+    matrix = prior - (explained + explained.T) / 2
+    return jnp.where(jnp.eye(len(matrix), dtype=bool), variance[None], matrix)
 
 
 def enlarged(factor: Factor, size: int) -> Factor:

@@ -1,7 +1,7 @@
 """The log marginal likelihood, and what a solver must provide."""
 
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -10,14 +10,30 @@ from fvgp_jax.data import Data, at_capacity, require_single
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params, as_params, require_finite_params
 from fvgp_jax.solvers.exact import Exact
-from fvgp_jax.tracing import Array, is_traced, on_host
+from fvgp_jax.tracing import Array, is_traced, on_host, placed_like
+
+T = TypeVar("T")
 
 
 class Solver(Protocol):
     """A frozen dataclass with these methods. Those from `log_likelihood` on are traced."""
 
+    @property
+    def devices(self) -> Any:
+        """The devices that it shards the likelihood over, or None."""
+
+    @property
+    def max_memory(self) -> float:
+        """The bytes that one call may need."""
+
+    def memory(self, size: int) -> tuple[float, float]:
+        """For data of this size, the bytes that a gradient needs, and those that a state keeps."""
+
     def check(self, data: Data) -> None:
         """Refuse data that this solver cannot take."""
+
+    def check_joint(self, size: int, advice: str) -> None:
+        """Refuse a covariance matrix of so many points, with advice on what to do in its place."""
 
     def prepare(self, model: Model, params: Params, data: Data) -> Data:
         """The data with whatever the likelihood needs from the host."""
@@ -43,11 +59,12 @@ def solver_of(model: Model) -> Solver:
     return model.solver or Exact()
 
 
-def check_problem(model: Model, data: Data) -> None:
-    """Refuse a model and data that do not make a problem."""
+def check_problem(model: Model, data: Data) -> Model:
+    """Refuse a model and data that do not make a problem; else the model, ready for this data."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
     solver_of(model).check(require_single(data))
+    return model.with_column_numbers(data.schema, data.x.shape[1])
 
 
 def prepare(model: Model, params: Params, data: Data) -> Data:
@@ -62,7 +79,7 @@ def prepare(model: Model, params: Params, data: Data) -> Data:
 
 def prepared(model: Model, params: Params, data: Data) -> Data:
     """`prepare`, unless that has been done."""
-    check_problem(model, data)
+    model = check_problem(model, data)
     if data.neighbors is not None:
         return data
     return solver_of(model).prepare(model, as_params(params, data.x.dtype), data)
@@ -75,11 +92,17 @@ def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     the model's functions close over. If the covariance matrix cannot be factorised, the result
     is -inf with a zero gradient under a transform, and an exception outside one.
     """
-    data = prepared(model, params, data)
-    params = as_params(params, data.x.dtype)
-    value = compiled_log_likelihood(model, params, at_capacity(data, params))
+    model = check_problem(model, data)
+    data, params = prepared(model, params, data), as_params(params, data.x.dtype)
+    arguments = params, at_capacity(data, params)
+    value = compiled_log_likelihood(model, *for_solver(model, arguments))
     require_factorized(on_host(value) > -np.inf, model, params, data)
-    return value
+    return placed_like(on_host(value), data) if solver_of(model).devices else value
+
+
+def for_solver(model: Model, arrays: T) -> T:
+    """Arguments of the likelihood: off their one device, if the solver shards it over several."""
+    return on_host(arrays) if solver_of(model).devices else arrays
 
 
 @partial(jax.jit, static_argnames="model")
@@ -88,18 +111,26 @@ def compiled_log_likelihood(model: Model, params: Params, data: Data) -> Array:
     return solver_of(model).log_likelihood(model, params, data)
 
 
-@np.errstate(all="ignore")
 def require_factorized(usable: Array, model: Model, params: Params, data: Data) -> None:
     """If a factorisation is known to have failed, find the cause and raise it."""
     if is_traced(usable) or usable:
         return
     require_finite_params(params)
-    data = data.filled()
-    features = model.features_at(params, data.x)
+    require_sound(model, params, data.filled().x)
+    raise np.linalg.LinAlgError(
+        f"The covariance matrix is not positive definite at params = {_show(params)}. Add noise, "
+        "or test a kernel of your own with kernels.check_kernel."
+    )
+
+
+@np.errstate(all="ignore")
+def require_sound(model: Model, params: Params, x: Array) -> None:
+    """Raise an error that names the piece of the model that is not finite at x, (N, D), if any."""
+    features = model.features_at(params, x)
     parts = {
         "features": features,
-        "mean": model.mean_at(params, data.x),
-        "noise": model.noise_at(params, data.x),
+        "mean": model.mean_at(params, x),
+        "noise": model.noise_at(params, x),
         "kernel's variance": model.variance(params, features),
         "kernel": model.covariance(params, features[:64], features),
     }
@@ -111,10 +142,6 @@ def require_factorized(usable: Array, model: Model, params: Params, data: Data) 
                 f"The model's {role} is negative ({values.min():.3g}) at params = {_show(params)}. "
                 "Variances must be zero or more."
             )
-    raise np.linalg.LinAlgError(
-        f"The covariance matrix is not positive definite at params = {_show(params)}. Add noise, "
-        "or test a kernel of your own with kernels.check_kernel."
-    )
 
 
 def _show(params: Params) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,9 @@ import numpy as np
 
 from fvgp_jax.blocks import map_blocks
 from fvgp_jax.data import Data, at_capacity
-from fvgp_jax.devices import as_devices, shard_rows
+from fvgp_jax.devices import as_devices, require_in_mesh, shard_rows
 from fvgp_jax.inputs import require_count
+from fvgp_jax.limits import MAX_MEMORY, gradient_memory, require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.parameters import Hints, Params
@@ -44,12 +45,21 @@ class Vecchia:
 
     neighbors: int = 20
     devices: Sequence[Any] | None = None
+    max_memory: ClassVar[float] = MAX_MEMORY
 
     def __post_init__(self) -> None:
         require_count(self.neighbors, "neighbors")
         object.__setattr__(self, "devices", as_devices(self.devices))
 
+    def memory(self, size: int) -> tuple[float, float]:
+        count = self._count(size)
+        matrices = gradient_memory(neighbors.prediction_width(count))
+        return 16.0 * size * (count + 1) + matrices, 64.0 * size
+
     def check(self, data: Data) -> None:
+        require_in_mesh(self.devices)
+        call = f"Vecchia with {self.neighbors:,} neighbours for {len(data.y):,} points"
+        require_memory(self.memory(len(data.y))[0] / 8, call, "Use fewer neighbours.")
         if data.neighbors is not None and data.neighbors.shape[1] != self._count(len(data.y)) + 1:
             raise ValueError(
                 f"data was prepared for {data.neighbors.shape[1] - 1} neighbours, not "
@@ -76,8 +86,9 @@ class Vecchia:
         return np.asarray(_located(model, params, at_capacity(data))[1])
 
     def chunk(self, data: Data) -> int:
-        """Conditionals per chunk: their matrices fit the cache together."""
-        return min(max(2**16 // data.neighbors.shape[1] ** 2, 1), len(data.y))
+        """Conditionals per chunk: their matrices, or their inputs, fit the cache together."""
+        rows, columns = data.neighbors.shape[1], data.x.shape[1]
+        return min(max(2**16 // (rows * max(rows, columns // 8)), 1), len(data.y))
 
     def log_likelihood(self, model: Model, params: Params, data: Data) -> Array:
         size = self.chunk(data)
@@ -97,7 +108,7 @@ class Vecchia:
             )
 
         values = data.filled().unchecked(neighbors=None)
-        total = shard_rows(of_chunks, as_devices(self.devices), chunks, params, values).sum()
+        total = shard_rows(of_chunks, self.devices, chunks, params, values).sum()
         return jnp.where(total > -jnp.inf, total, -jnp.inf)
 
     def condition(self, model: Model, params: Params, data: Data) -> Nearby:
@@ -136,6 +147,9 @@ class Vecchia:
         failed = jnp.where(state.usable & jnp.isfinite(new).all(axis=1), 0, jnp.nan)
         return model.mean_at(params, x) + shift[:, 0] + failed, variance[:, 0] + failed
 
+    def check_joint(self, size: int, advice: str) -> None:
+        """There is no such matrix, as `covariance` says."""
+
     def covariance(self, model: Model, params: Params, state: Nearby, x: Array) -> Array:
         raise NotImplementedError(
             "The Vecchia solver predicts each point on its own, so it has no covariance or joint "
@@ -165,13 +179,16 @@ def _located(model: Model, params: Params, data: Data) -> tuple[Array, Array]:
     spread = Hints(features, data.y, data.valid).spread(features)
 
     def log_scale(axis: Array) -> Array:
-        moved = origin + jnp.exp(log_steps)[:, None] * axis[None]
+        step = jnp.where(jnp.arange(len(spread)) == axis, spread, 0)
+        moved = origin + jnp.exp(log_steps)[:, None] * step[None]
         variances = model.variance(params, moved) * model.variance(params, origin)
         lost = 1 - model.covariance(params, origin, moved)[0] / jnp.sqrt(variances)
         lost = jax.lax.cummax(jnp.nan_to_num(lost, nan=0).clip(1e-12))
         return jnp.interp(jnp.log(0.1), jnp.log(lost) + 1e-6 * log_steps, log_steps)
 
-    log_scales = jax.vmap(log_scale)(jnp.diag(spread)) + jnp.log(spread)
+    block = min(max(2**10 // len(spread), 1), len(spread))  # all at once would take 193 F² numbers
+    axes = jnp.arange(len(spread))
+    log_scales = map_blocks(jax.vmap(log_scale), axes, block, traced=True) + jnp.log(spread)
     # Only ratios matter. Rounded to steps of a fifth, they hold still while a fit settles.
     scales = jnp.exp(0.2 * jnp.round((log_scales - log_scales.min()) / 0.2))
     return (features - origin) / scales[None], scales

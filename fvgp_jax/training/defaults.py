@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from fvgp_jax.data import Data
+from fvgp_jax.kernels import Product, Sum
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import (
@@ -15,12 +16,13 @@ from fvgp_jax.parameters import (
     as_params,
     defaults_of,
     is_parameter,
+    joined,
     require_finite_params,
     starts_of,
 )
 from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.tracing import PyTree, is_traced, namespace, on_host, placed_like
-from fvgp_jax.training.overrides import as_bounds, merged, named, overridden
+from fvgp_jax.training.overrides import as_bounds, merged, named, nested, overridden
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -39,20 +41,32 @@ def resolve(
     model: Model, data: Data, params: Params = None, bounds: Any = None, fixed: Any = None
 ) -> PyTree:
     """A `Parameter` for each entry of the model's params, after the user's overrides."""
-    check_problem(model, data)
+    model = check_problem(model, data)
     dtype = data.x.dtype
     params, bounds = on_host(as_params(params, dtype)), as_bounds(bounds)
+    params = nested(params, lambda name: name.split(".")[0] in _term_names(model.kernel))
+
+    def is_path(name: str) -> bool:  # a parameter of the user's own may have a dot in its name
+        return not isinstance(params, dict) or name not in params
+
+    bounds = nested(bounds, is_path)
     if isinstance(fixed, dict):
         if any(isinstance(value, bool | np.bool_) for value in jax.tree.leaves(fixed)):
             raise TypeError('fixed takes names, as in ["mean"], or values, as in {"mean": 0.0}.')
-        values = on_host(as_params(fixed, dtype, "fixed"))
+        values = nested(on_host(as_params(fixed, dtype, "fixed")), is_path)
         params, fixed = merged(params, values), jax.tree.map(lambda _: True, values)
     elif fixed is not None:
-        fixed = named(fixed)
+        fixed = nested(named(fixed), is_path)
     require_finite_params(params)
     by_name = isinstance(params, dict | None)
     defaults = _defaults(model, data, params or {}, bounds) if by_name else None
     return overridden(defaults, params, bounds, fixed)
+
+
+def _term_names(kernel: Any) -> list[str]:
+    while hasattr(kernel, "kernel"):
+        kernel = kernel.kernel
+    return [name for name, _ in kernel.terms] if isinstance(kernel, Sum | Product) else []
 
 
 def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
@@ -64,13 +78,15 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     raw = Hints(data.x, data.y, data.valid, bounds)
     defaults = defaults_of(model.mean, raw)
     if model.features is not None:
-        defaults |= defaults_of(model.features, raw)
+        defaults = joined(defaults, defaults_of(model.features, raw))
     starts = merged(starts_of(defaults), params)
     residual = data.y - on_host(model.mean_at(starts, data.x))
     # Where the mean explains everything, the values themselves set the scale.
     residual = namespace(residual).where(((residual != 0) & data.valid).any(), residual, data.y)
     features = on_host(model.features_at(starts, data.x))
-    defaults |= defaults_of(model.kernel, Hints(features, residual, data.valid, bounds))
+    own = defaults_of(model.kernel, Hints(features, residual, data.valid, bounds))
+    defaults = joined(defaults, own)
     if model.noise is not None:
-        defaults |= defaults_of(model.noise, Hints(data.x, residual, data.valid, bounds))
+        own = defaults_of(model.noise, Hints(data.x, residual, data.valid, bounds))
+        defaults = joined(defaults, own)
     return defaults

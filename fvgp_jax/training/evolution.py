@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.data import Data
-from fvgp_jax.inputs import require_count
+from fvgp_jax.inputs import as_key, require_count
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.progress import progress
@@ -20,7 +21,7 @@ from fvgp_jax.training.local import BestOf
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
 from fvgp_jax.training.search import Limits, Loss, Outcome
 from fvgp_jax.training.space import Space
-from fvgp_jax.training.subsets import settled
+from fvgp_jax.training.subsets import warm_start
 
 _SCATTERED = 8  # generations of random points, before breeding begins
 _PATIENCE = 30  # generations without progress
@@ -47,13 +48,14 @@ def fit_global(
 
     Args:
         key: A JAX random key.
-        population: The number of candidates, at least 4. Memory does not grow with it.
+        population: The number of candidates, at least 4.
         generations: The most that are bred. It stops once 30 in a row gain under one nat.
     """
-    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
+    key = as_key(key)
+    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
     loss.space.require_bounded("fit_global")
     method = Evolution(population, generations)
-    return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key))
+    return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key), data)
 
 
 class _Population(NamedTuple):
@@ -77,6 +79,8 @@ class Evolution:
 
     def __call__(self, loss: Loss, limits: Limits, key: Array) -> Outcome:
         origin = np.zeros(limits.lower.shape, limits.lower.dtype)
+        call = f"A population of {self.size:,} for {len(origin):,} parameters"
+        require_memory(16 * self.size * max(len(origin), 6), call, "Use a smaller one.")
 
         def running(state: _Population) -> Array:
             patient = state.generation - state.since < _PATIENCE

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 
 from fvgp_jax.data import Data
-from fvgp_jax.inputs import as_floats, require_count
+from fvgp_jax.inputs import as_floats, as_key, require_count
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
 from fvgp_jax.progress import progress
@@ -25,7 +26,7 @@ from fvgp_jax.training.evolution import scattered
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import LogPrior, result, training_loss
 from fvgp_jax.training.search import Limits, Loss, minimize
-from fvgp_jax.training.subsets import settled
+from fvgp_jax.training.subsets import warm_start
 from fvgp_jax.training.workers import map_unordered
 
 Restarts: TypeAlias = str | Callable[[np.ndarray, np.ndarray, np.ndarray, int], np.ndarray]
@@ -80,12 +81,13 @@ def find_optima(
             the region in which the likelihood is within about half a nat of it.
         client: A Dask client whose workers run the walkers.
     """
-    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
+    key = as_key(key)
+    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
     if loss.is_traced():
         raise TypeError("find_optima cannot run under a transform. Use fit_global there.")
     search = HGDL(walkers, rounds, restarts, deflation_radius, client=client)
     optima = search.finish(key, loss, Limits.of(loss.space, tolerance))
-    fits = (result(loss, found.outcome) for found in optima)
+    fits = (result(loss, found.outcome, data) for found in optima)
     return [
         Optimum(f.params, f.log_likelihood, o.eigenvalues)
         for f, o in zip(fits, optima, strict=True)
@@ -126,6 +128,10 @@ class HGDL:
     def run(self, key: Array, loss: Loss, limits: Limits) -> Iterator[list[Found]]:
         """Yield the optima so far, best first, whenever a walker returns, until `stop` is set."""
         loss.space.require_bounded("HGDL")
+        size = len(limits.lower)
+        numbers = self.walkers * size * (2 * size + 8 * _CANDIDATES) + 10 * size**2
+        call = f"HGDL with {self.walkers:,} walkers, each with a Hessian of {size:,} parameters,"
+        require_memory(numbers, call, "Use fewer walkers, or a local or an evolutionary search.")
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         walk = Walk(loss, limits, self.local, self.radius)
         # On small data the steps are mostly Python, which threads would only slow down.

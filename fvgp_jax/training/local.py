@@ -1,25 +1,29 @@
 """`fit`: the nearest optimum of the likelihood, from one start or several."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, starts_of
-from fvgp_jax.tracing import Array, is_traced, map_rows, stack_trees, take
+from fvgp_jax.parameters import Params
+from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
 from fvgp_jax.training import implicit
 from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.first_order import Optax
+from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
 from fvgp_jax.training.overrides import merged
 from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Status, minimize
 from fvgp_jax.training.space import Space
-from fvgp_jax.training.subsets import settled
+from fvgp_jax.training.subsets import warm_start
 
 
 def fit(
@@ -44,34 +48,74 @@ def fit(
         model, data: The problem. Built-in pieces take start values and bounds from the data.
         params: Start values for the entries named. Your own functions need them. One number
             for `lengthscale` asks for a single length scale that all columns share.
-        bounds: `Bounds(low, high)` for the entries named.
+        bounds: `Bounds(low, high)` for the entries named. Here and in `params` and `fixed`, a name
+            such as `"trend.variance"` reaches into a term.
         fixed: Entries to freeze: names (`["mean", "trend.variance"]`), which keep their start
             values, or a dict of values (`{"mean": 0.0}`).
         log_prior: A scalar function of params, in natural units.
-        optimizer: An optax optimiser to use in place of bounded L-BFGS.
+        optimizer: An optax optimiser to use in place of bounded L-BFGS. It sees a pytree like
+            `params`.
         starts: A number of starts, of which all but the first are spread evenly around it,
             or a list of overrides of `params`, one per start. The best result is returned.
         max_steps: The most evaluations of the likelihood per start.
         tolerance: Stop when no step would gain more than this much log-likelihood.
     """
-    loss = training_loss(model, data, params, bounds, fixed, log_prior)
+    listed = starts if isinstance(starts, list | tuple) and starts else [None]
+    count = 1 if listed is starts else require_count(starts, "starts")
+    first, *others = (merged(params, start) for start in listed)
+    loss = training_loss(model, data, first, bounds, fixed, log_prior)
+    Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
+    own = None if optimizer is None else Optax.of(optimizer, loss.space)
+    warm = warm_start(loss, data, own, max_steps)
+
+    def search(space: Space, rule: Optimizer, points: Array) -> Outcome:
+        limits = Limits.of(space, tolerance, max_steps - warm.steps)
+        return implicit.solve(BestOf(rule), replace(warm.loss, space=space), limits, points)
+
+    def from_its_start(space: Space) -> Outcome:
+        rule = LBFGS() if optimizer is None else Optax.of(optimizer, space)
+        return search(space, rule, spread_starts(space, 1))
+
     space = loss.space
-    if isinstance(starts, list | tuple) and starts:
-        own = [resolve(model, data, merged(params, start), bounds, fixed) for start in starts]
-        points = stack_trees([space.point(starts_of(parameters)) for parameters in own])
+    if others:  # each has the space that it would have as `params`: its bounds, and its shapes
+        spaces = [Space.of(resolve(model, data, p, bounds, fixed), data.x.dtype) for p in others]
+        traced = loss.is_traced() or is_traced(spaces)
+        space, outcome = _best_space(from_its_start, [space, *spaces], tolerance, traced=traced)
     else:
-        points = spread_starts(space, require_count(starts, "starts"))
-    loss, lbfgs, nearer = settled(loss, data)
-    if len(points) == 1 and not isinstance(starts, list | tuple):
-        points = nearer[None]
-    rule = lbfgs if optimizer is None else Optax(optimizer)
-    limits = Limits.of(space, tolerance, max_steps)
-    return result(loss, implicit.solve(BestOf(rule), loss, limits, points))
+        points = warm.point[None] if count == 1 else spread_starts(space, count)
+        outcome = search(space, warm.optimizer, points)
+    outcome = outcome._replace(steps=outcome.steps + np.int32(warm.steps))
+    return result(replace(warm.loss, space=space), outcome, data)
+
+
+def _best_space(
+    search: Callable[[Space], Outcome], spaces: list[Space], tolerance: float, *, traced: bool
+) -> tuple[Space, Outcome]:
+    if not traced:
+        ended = [on_host(search(space)) for space in spaces]
+        summed = stack_trees([outcome._replace(point=None) for outcome in ended])
+        i = _best(summed, tolerance)
+        return spaces[i], ended[i]._replace(steps=summed.steps.sum(dtype=np.int32))
+    if len({jax.tree.structure(space) for space in spaces}) > 1:
+        raise ValueError(
+            "Under jit or vmap, and in fit_many, all starts must give a parameter the same shape. "
+            "Pass one length scale in all of them, or one per column in all."
+        )
+    stacked = jax.tree.map(jax.numpy.asarray, stack_trees(spaces))
+    outcomes = map_rows(search, stacked, traced=True)
+    space, best = take((stacked, outcomes), _best(outcomes, tolerance))
+    return space, best._replace(steps=outcomes.steps.sum(dtype=np.int32))
+
+
+def _best(outcomes: Outcome, tolerance: Array) -> Array:
+    """Of searches that end at the same optimum, prefer one that knows it."""
+    return (outcomes.loss + 100 * tolerance * (outcomes.status != Status.CONVERGED)).argmin()
 
 
 def spread_starts(space: Space, count: int) -> Array:
     """The start, and `count - 1` points that fill a box of ±3 around it evenly: (count, P)."""
     size = len(space.lower)
+    require_memory(4 * count * size, f"Searching from {count:,} starts", "Use fewer.")
     ratio = 2.0
     for _ in range(30):  # the generalised golden ratio, whose powers give a low-discrepancy lattice
         ratio = (1 + ratio) ** (1 / (size + 1))
@@ -89,7 +133,5 @@ class BestOf:
         traced = is_traced(loss)
         search = partial(minimize_batchable if traced else minimize, self.optimizer, loss, limits)
         outcomes = map_rows(search, starts, traced=traced)
-        # Of searches that end at the same optimum, prefer one that knows it.
-        unsure = limits.tolerance * (outcomes.status != Status.CONVERGED)
-        best = take(outcomes, (outcomes.loss + 100 * unsure).argmin())
+        best = take(outcomes, _best(outcomes, limits.tolerance))
         return best._replace(steps=outcomes.steps.sum(dtype=np.int32))

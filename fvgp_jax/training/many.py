@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,20 +13,20 @@ from fvgp_jax.data import Data, require_alike, stack
 from fvgp_jax.devices import Devices, as_devices, shard_rows
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import as_params
+from fvgp_jax.parameters import Params, as_params, starts_of
 from fvgp_jax.progress import progress
-from fvgp_jax.solvers.likelihood import check_problem, prepared
+from fvgp_jax.snapshots import snapshot
+from fvgp_jax.solvers.likelihood import check_problem, prepared, solver_of
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import PyTree, on_host, placed_like, take
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
-from fvgp_jax.training.objective import Fit
-from fvgp_jax.training.overrides import as_bounds
+from fvgp_jax.training.objective import Fit, LogPrior
+from fvgp_jax.training.overrides import as_bounds, merged
 from fvgp_jax.training.workers import map_unordered
 
-_WORK_PER_CHUNK = (
-    2**21
-)  # in matrix entries: about a second, so that progress shows and Ctrl-C works
+# In matrix entries for each device: about a second, so that progress shows and Ctrl-C works.
+_WORK_PER_CHUNK = 2**21
 
 
 def fit_many(
@@ -45,34 +45,48 @@ def fit_many(
     Args:
         devices: JAX devices to shard each chunk over.
         client: A Dask client whose workers take the chunks.
-        max_memory: Bytes of working memory that a chunk may need. A chunk has at least one member.
+        max_memory: Bytes of working memory for all the chunks that are fitted at once; with
+            `client`, for each. One member, or one for each device, is fitted whatever it needs.
         options: Those of `fit`, the same for every member.
     """
     datasets = require_alike(datasets)
-    check_problem(model, max(datasets, key=lambda data: len(data.y)))
+    model = check_problem(model, max(datasets, key=lambda data: len(data.y)))
     if devices is not None and client is not None:
         raise ValueError("Pass devices or client, not both: workers use their own default device.")
-    overrides = [options.get(name) for name in ("params", "bounds", "fixed")]
-    resolve(model, datasets[0], *overrides)  # what is wrong with them can be named only here
+    if not max_memory > 0:
+        raise ValueError(f"max_memory must be a number of bytes above zero, not {max_memory!r}.")
+    dtype, starts = datasets[0].x.dtype, options.get("starts")
+    numbers = {
+        "params": as_params(options.pop("params", None), dtype),
+        "bounds": as_bounds(options.pop("bounds", None)),
+    }
+    if isinstance(starts, list | tuple):
+        numbers["starts"] = [as_params(start, dtype, "starts") for start in options.pop("starts")]
+    # What is wrong with the overrides can be named only here, outside the transform.
+    for start in reversed(numbers.get("starts") or [None]):
+        params = merged(numbers["params"], start)
+        parameters = resolve(model, datasets[0], params, numbers["bounds"], options.get("fixed"))
+    if isinstance(options.get("fixed"), dict):
+        numbers["fixed"] = as_params(options.pop("fixed"), dtype)
+    first = on_host(as_params(starts_of(parameters), dtype))
+    model = model.snapshot(first, datasets[0].x)
+    log_prior = options.pop("log_prior", None)
     if model.solver is not None:
-        datasets = [prepared(model, init_params(model, d, overrides[0]), d) for d in datasets]
-
-    dtype = datasets[0].x.dtype
-    options["params"], options["bounds"] = as_params(overrides[0], dtype), as_bounds(overrides[1])
-    is_numbers = {"params": True, "bounds": True, "fixed": isinstance(overrides[2], dict)}
-    is_numbers["starts"] = isinstance(options.get("starts"), list | tuple)
-    numbers = {name: options.pop(name) for name in list(options) if is_numbers.get(name)}
+        datasets = [prepared(model, init_params(model, d, params), d) for d in datasets]
     settings = tuple((k, tuple(v) if isinstance(v, list | set) else v) for k, v in options.items())
-    job = _Job(model, settings, as_devices(devices))
+    job = _Job(model, log_prior, settings, as_devices(devices))
 
+    lengths = np.array([len(data.y) for data in datasets])
+    one_stream = devices or client or jax.default_backend() != "cpu"
+    fitting = max_memory // _memory(model, lengths.max())
+    threads = 1 if one_stream else int(np.clip(fitting, 1, os.cpu_count() or 1))
     chunks, sizes = zip(
-        *_chunks(np.array([len(data.y) for data in datasets]), max_memory), strict=True
+        *_chunks(model, lengths, max_memory / threads, len(devices or [None])), strict=True
     )
     tasks = [
-        (on_host([datasets[i] for i in chunk]), size, on_host(numbers))
+        (on_host([datasets[i] for i in chunk]), size, on_host(numbers), first)
         for chunk, size in zip(chunks, sizes, strict=True)
     ]
-    threads = 1 if devices or jax.default_backend() != "cpu" else os.cpu_count()
     fits = {}
     with sharing_cores(), progress(len(datasets), "fitting") as bar:
         for i, found in map_unordered(job, tasks, client, threading.Event(), threads):
@@ -84,13 +98,24 @@ def fit_many(
     )
 
 
-def _chunks(sizes: np.ndarray, max_memory: float) -> Iterator[tuple[np.ndarray, int]]:
+def _memory(model: Model, rows: int) -> float:
+    """The bytes that one member needs: under vmap, XLA keeps more than for a lone gradient."""
+    return 1.6 * solver_of(model).memory(int(rows))[0]
+
+
+def _chunks(
+    model: Model, sizes: np.ndarray, max_memory: float, devices: int
+) -> Iterator[tuple[np.ndarray, int]]:
     """Member numbers and their padded size, largest first. Chunks of one size are equally long."""
     capacities = np.array([capacity(size) for size in sizes.tolist()])
-    for group in np.unique(capacities)[::-1]:
-        members = np.flatnonzero(capacities == group)
+    waiting = np.argsort(-capacities, kind="stable")
+    while waiting.size:
+        alike = (capacities[waiting] == capacities[waiting[0]]).sum()
+        # Smaller members fill the devices that would stand idle.
+        members, waiting = np.split(waiting, [-(-alike // devices) * devices])
         rows = int(-(-sizes[members].max() // 8) * 8)
-        most = max(1, int(min(_WORK_PER_CHUNK, max_memory / 64) // rows**2))
+        most = min(_WORK_PER_CHUNK * devices // rows**2, max_memory // _memory(model, rows))
+        most = max(int(most) // devices, 1) * devices
         count = max(-(-len(members) // most), 1 + (len(members) > 64))  # work for a second core
         for chunk in np.resize(members, (count, -(-len(members) // count))):
             yield chunk, rows
@@ -99,17 +124,22 @@ def _chunks(sizes: np.ndarray, max_memory: float) -> Iterator[tuple[np.ndarray, 
 @dataclass(frozen=True)
 class _Job:
     model: Model
+    log_prior: LogPrior | None
     settings: tuple[tuple[str, Any], ...]
     devices: Devices
 
-    def __call__(self, members: list[Data], size: int, numbers: PyTree, stop: Any = None) -> Fit:
+    def __call__(
+        self, members: list[Data], size: int, numbers: PyTree, example: Params, stop: Any = None
+    ) -> Fit:
         batch = stack([data.padded(size) for data in members])
-        return on_host(_fit_batch(self, batch.unchecked(columns=None), numbers))
+        job = replace(self, log_prior=snapshot(self.log_prior, example))
+        return on_host(_fit_batch(job, batch.unlabelled(), numbers))
 
 
 @jax.jit(static_argnums=0)
 def _fit_batch(job: _Job, batch: Data, numbers: PyTree) -> Fit:
     def fit_part(part: Data, numbers: PyTree) -> Fit:
-        return jax.vmap(lambda data: fit(job.model, data, **numbers, **dict(job.settings)))(part)
+        options = numbers | dict(job.settings, log_prior=job.log_prior)
+        return jax.vmap(lambda data: fit(job.model, data, **options))(part)
 
     return shard_rows(fit_part, job.devices, batch, numbers)

@@ -11,8 +11,11 @@ import numpy as np
 
 from fvgp_jax.data import Data
 from fvgp_jax.devices import as_devices
+from fvgp_jax.inputs import as_key
+from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Params
+from fvgp_jax.solvers.likelihood import for_solver
 from fvgp_jax.threads import imported
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
 from fvgp_jax.training import nuts
@@ -20,7 +23,7 @@ from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, explain_failure, training_loss
 from fvgp_jax.training.search import Limits, Loss, Status, minimize, value_and_gradient
-from fvgp_jax.training.subsets import settled
+from fvgp_jax.training.subsets import warm_start
 
 
 class Samples(NamedTuple):
@@ -68,10 +71,11 @@ def sample_params(
         target_acceptance: Nearer 1, steps are shorter: slower, with fewer divergences.
         devices: JAX devices to shard the chains over.
     """
-    loss = settled(training_loss(model, data, params, bounds, fixed, log_prior), data)[0]
+    key = as_key(key)
+    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
     if len(data.y) > 160:  # thousands of steps on padding would cost more than one compilation
         real = jax.tree.map(lambda a: a[: len(data.y)], on_host(loss.objective.data))
-        loss = loss.with_data(placed_like(real, data))
+        loss = loss.with_data(placed_like(real, for_solver(model, data)))
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
     samples = sample_loss(key, loss, log_prior is not None, plan)
     if is_traced(samples):
@@ -124,17 +128,26 @@ class _Target:
         return -value, -gradient
 
 
-def sample_loss(key: Array, loss: Loss, natural_prior: bool, plan: nuts.Plan) -> Samples:
-    """Draws from the density exp(-loss), for a loss that JAX can trace."""
+def sample_loss(
+    key: Array, loss: Loss, natural_prior: bool, plan: nuts.Plan, tolerance: float = 1e-3
+) -> Samples:
+    """Draws from the density exp(-loss), for a loss that JAX can trace.
+
+    `tolerance` is that of the search for the mode, around which the chains start.
+    """
     lower, upper = loss.space.lower, loss.space.upper
     free = np.arange(len(lower))  # under a transform, frozen entries are idle dimensions
     if not is_traced(lower, upper):
         free = np.flatnonzero(lower < upper)
         if not free.size:
             raise ValueError("Every parameter is frozen, so there is nothing to sample.")
+    steps = plan.chains * (plan.draws + plan.warmup)
+    numbers = 12 * steps * len(lower) + (10 + 3 * plan.chains) * len(free) ** 2  # mass matrices
+    call = f"Making {steps:,} draws of {len(free):,} parameters"
+    require_memory(numbers, call, "Make fewer, or freeze some of the parameters.")
     zeros = np.zeros(len(free), lower.dtype)
     target: Any = _Target(loss, free, zeros, np.diag(zeros + 1), natural_prior)
-    limits = Limits(zeros - np.inf, zeros + np.inf, zeros[0] + 1e-3, np.int32(200))
+    limits = Limits(zeros - np.inf, zeros + np.inf, zeros[0] + tolerance, np.int32(200))
     mode = minimize(LBFGS(), target, limits, zeros)
     if not is_traced(mode) and mode.status == Status.FAILED:
         explain_failure(loss)

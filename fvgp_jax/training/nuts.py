@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.devices import Devices, shard_rows
-from fvgp_jax.inputs import require_count
+from fvgp_jax.inputs import GENERATOR, require_count
 from fvgp_jax.progress import progress
 from fvgp_jax.threads import imported, sharing_cores
 from fvgp_jax.tracing import Array, is_traced, on_host, select
@@ -96,7 +96,8 @@ def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> A
         chains: Any, *shared: Any
     ) -> Any:  # under vmap, all would wait for the deepest tree
         return jax.lax.map(
-            lambda c: function(jax.random.wrap_key_data(c[0]), *c[1:], *shared), chains
+            lambda c: function(jax.random.wrap_key_data(c[0], impl=GENERATOR), *c[1:], *shared),
+            chains,
         )
 
     return shard_rows(in_turn, devices, chains, *shared)

@@ -10,8 +10,15 @@ import numpy as np
 
 from fvgp_jax.data import Data, at_capacity
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds, Params, starts_of
-from fvgp_jax.solvers.likelihood import compiled_log_likelihood, prepared, require_factorized
+from fvgp_jax.parameters import Bounds, Params
+from fvgp_jax.snapshots import snapshot
+from fvgp_jax.solvers.likelihood import (
+    check_problem,
+    compiled_log_likelihood,
+    for_solver,
+    prepared,
+    require_factorized,
+)
 from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.search import Loss, Outcome, Status
@@ -70,8 +77,12 @@ def training_loss(
 ) -> Loss:
     """Check the arguments that all training functions share, and pose their problem."""
     parameters = resolve(model, data, params, bounds, fixed)
-    space, data = Space.of(parameters, data.x.dtype), prepared(model, starts_of(parameters), data)
-    return Loss(Objective(model, log_prior, placed_like(at_capacity(data, space), data)), space)
+    space = Space.of(parameters, data.x.dtype)
+    start = space.unflatten(space.start)
+    model = check_problem(model, data).snapshot(start, data.x)
+    data = for_solver(model, prepared(model, start, data))
+    data = placed_like(at_capacity(data, space), data)
+    return Loss(Objective(model, snapshot(log_prior, start), data), space)
 
 
 def explain_failure(loss: Loss) -> None:
@@ -88,8 +99,8 @@ def explain_failure(loss: Loss) -> None:
     )
 
 
-def result(loss: Loss, outcome: Outcome) -> Fit:
-    """The `Fit` where a search ended. Outside a transform, failure raises or warns."""
+def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
+    """The `Fit` where a search ended, on the data's device. If eager, failure raises or warns."""
     objective, (point, value, status, steps) = loss.objective, outcome
     space = loss.space
     box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
@@ -105,5 +116,5 @@ def result(loss: Loss, outcome: Outcome) -> Fit:
         warnings.warn(f"Training did not converge: {why.message}.", ConvergenceWarning, 3)
     likelihood = (-value - np.asarray(objective.prior(params))).astype(value.dtype)
     return placed_like(
-        Fit(params, likelihood, status == Status.CONVERGED, status, steps, box), loss
+        Fit(params, likelihood, status == Status.CONVERGED, status, steps, box), data
     )

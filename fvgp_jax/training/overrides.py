@@ -1,14 +1,22 @@
 """Lay the user's start values, bounds and frozen names over the defaults, entry by entry."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import jax
 import numpy as np
 
 from fvgp_jax.inputs import as_floats
-from fvgp_jax.parameters import ANY_NAME, Bounds, Parameter, Params, is_parameter, path_name
+from fvgp_jax.parameters import (
+    ANY_NAME,
+    Bounds,
+    Parameter,
+    Params,
+    is_number_list,
+    is_parameter,
+    path_name,
+)
 from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, on_host
 
 
@@ -16,8 +24,7 @@ def as_bounds(bounds: Any) -> PyTree:
     """A tree of `Bounds`. A pair of numbers, or an array of pairs (..., 2), is one too."""
 
     def is_range(node: Any) -> bool:
-        pair = type(node) in (tuple, list) and all(isinstance(n, Real) for n in node)
-        return pair or isinstance(node, Bounds)
+        return is_number_list(node) or isinstance(node, Bounds)
 
     def convert(path: tuple[Any, ...], node: Any) -> Bounds:
         name = path_name("bounds", path)
@@ -32,7 +39,7 @@ def as_bounds(bounds: Any) -> PyTree:
         return Bounds(low, high)
 
     if type(bounds) is list and bounds and all(type(row) in (list, tuple) for row in bounds):
-        bounds = np.asarray(bounds)  # one pair per entry of a flat vector
+        bounds = as_floats(bounds, "bounds")  # one pair per entry of a flat vector
     return jax.tree.map_with_path(convert, bounds, is_leaf=is_range)
 
 
@@ -43,17 +50,26 @@ def merged(base: Params, extra: Params) -> Params:
     return base if extra is None else extra
 
 
-def named(fixed: Any) -> PyTree:
-    """Names such as "mean" or "trend.variance" as nested dicts that end in True."""
-    tree: PyTree = {}
-    for name in [fixed] if isinstance(fixed, str) else fixed:
+def named(fixed: Any) -> dict[str, bool]:
+    """One name or several, as a dict that ends in True."""
+    names = [fixed] if isinstance(fixed, str) else list(fixed)
+    for name in names:
         if not isinstance(name, str):
             raise TypeError(f"fixed takes names, or a dict of names and values, not {name!r}.")
-        branch: PyTree = True
-        for key in reversed(name.split(".")):
+    return dict.fromkeys(names, True)
+
+
+def nested(tree: PyTree, is_path: Callable[[str], bool]) -> PyTree:
+    """A dict whose keys such as "trend.variance" become nested dicts, where `is_path` says so."""
+    if type(tree) is not dict:
+        return tree
+    result: PyTree = {}
+    for name, branch in tree.items():
+        dotted = isinstance(name, str) and "." in name and is_path(name)
+        for key in reversed(name.split(".")) if dotted else [name]:
             branch = {key: branch}
-        tree = merged(tree, branch)
-    return tree
+        result = merged(result, branch)
+    return result
 
 
 def overridden(default: Any, start: Any, bounds: Any, fixed: Any, *, path: str = "") -> PyTree:

@@ -1,28 +1,45 @@
 """`summary`: a fit in words and in the data's units."""
 
+import contextlib
+import datetime
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fvgp_jax.data import Data
+from fvgp_jax.kernels.composed import map_leaves
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds
+from fvgp_jax.parameters import Bounds, Params
+from fvgp_jax.schema import DURATION, NUMBER, TIME, Column, are_names, as_duration
+from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
 from fvgp_jax.training.search import Limits, Status
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 
+_LENGTHS, _PLACES = ("lengthscale", "period", "decay", "width"), ("origin", "centre", "centres")
+_PER_OUTPUT = ("mean", "noise_variance", "own_variance")
+
 
 class Row(NamedTuple):
-    """One entry of the parameters. The standard error is NaN where the note says why."""
+    """One entry of the parameters. The standard error is NaN where the note says why.
+
+    Along a column of times the numbers are seconds, and `time` is the value as a `timedelta`, or
+    as a `datetime` if it is a place. Elsewhere `time` is None.
+    """
 
     name: str
     value: float
     standard_error: float
     note: str
+    time: datetime.timedelta | datetime.datetime | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,12 +50,25 @@ class Summary:
     rows: list[Row]
 
     def __repr__(self) -> str:
-        width = max([9, *(len(row.name) for row in self.rows)])
-        lines = [self.headline, "", f"{'parameter':<{width}}  {'value':>12}  {'std. error':>10}"]
-        for name, value, error, note in self.rows:
-            shown = "" if np.isnan(error) else f"{error:.2g}"
-            lines.append(f"{name:<{width}}  {value:>12.6g}  {shown:>10}  {note}".rstrip())
-        return "\n".join(lines)
+        table = [("parameter", "value", "std. error", ""), *map(_cells, self.rows)]
+        names, values, errors, _ = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines = (
+            f"{name:<{names}}  {value:>{max(values, 12)}}  {error:>{errors}}  {note}".rstrip()
+            for name, value, error, note in table
+        )
+        return "\n".join([self.headline, "", *lines])
+
+
+def _cells(row: Row) -> tuple[str, str, str, str]:
+    show = _number if row.time is None else as_duration
+    error = "" if np.isnan(row.standard_error) else show(row.standard_error, 2)
+    if isinstance(row.time, datetime.datetime):
+        return row.name, row.time.isoformat(" ", "seconds"), error, row.note
+    return row.name, show(row.value, 6), error, row.note
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{value:.{digits}g}"
 
 
 def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None = None) -> Summary:
@@ -63,42 +93,69 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, 1e-6)))
     vague = errors > np.where(space.log, 3 / space.unit, 300)  # in log space, a factor of twenty
     notes[vague], errors[vague] = "not determined by the data", np.nan
-    columns = zip(
-        _names(found.params, data, model),
-        space.start,
-        errors * space.slope(origin),
-        notes,
-        strict=True,
-    )
+    entries = _entries(check_problem(model, data), found.params, data)
+    numbers = zip(space.start.tolist(), (errors * space.slope(origin)).tolist(), strict=True)
+    rows = [
+        Row(name, value, error, note, _as_time(value, column))
+        for (name, column), (value, error), note in zip(entries, numbers, notes, strict=True)
+    ]
     status = Status(int(found.status))
     verdict = "Converged" if found.converged else "Not converged"
     headline = (
         f"Log-likelihood {float(found.log_likelihood):.3f} on {int(np.sum(data.valid)):,} points. "
         f"{verdict} after {int(found.steps)} steps: {status.message}."
     )
-    return Summary(headline, [Row(name, float(v), float(e), note) for name, v, e, note in columns])
+    return Summary(headline, rows)
 
 
-def entry_names(
-    path: tuple[object, ...], shape: tuple[int, ...], columns: tuple[str, ...] | None = None
-) -> list[str]:
-    """A name for each entry of one leaf, such as `trend.lengthscale[age]`."""
+def _as_time(seconds: float, column: Column) -> Any:
+    with contextlib.suppress(OverflowError):  # a column that does not matter, at its upper bound
+        if column.kind == DURATION:
+            return datetime.timedelta(seconds=seconds)
+        if column.kind == TIME:
+            return column.as_datetime(seconds)
+    return None
+
+
+def entry_names(path: tuple[Any, ...], shape: tuple[int, ...]) -> list[str]:
+    """A name for each entry of one leaf, such as `trend.lengthscale[0]`."""
     name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
-    if (
-        columns
-        and shape == (len(columns),)
-        and name.endswith(("lengthscale", "period", "slope", "origin", "centre", "decay"))
-    ):
-        return [f"{name}[{column}]" for column in columns]
     return [f"{name}{list(index)}" if np.prod(shape) > 1 else name for index in np.ndindex(shape)]
 
 
-def _names(params: object, data: Data, model: Model) -> list[str]:
-    # Features and chosen columns may have any order, so names are then not certain.
-    plain = model.features is None and "OnColumns" not in repr(model.kernel)
-    leaves = jax.tree.leaves_with_path(params)
+def _entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Column]]:
+    """For each entry of the params: its name, and a column in whose units it is."""
+    columns, seen = data.schema.of_width(data.x.shape[1]), {}
+
+    def note(kernel: Any, own: Params, its_columns: tuple[Column, ...]) -> Any:
+        seen[id(own)] = its_columns
+        return kernel
+
+    if model.features is None:
+        map_leaves(note, model.kernel, params, columns)
+    for path, leaf in jax.tree.leaves_with_path(params):
+        keys = [getattr(step, "key", None) for step in path]
+        names, along = entry_names(path, leaf.shape), [Column()]
+        if keys and None not in keys:
+            own, key = functools.reduce(operator.getitem, keys[:-1], params), keys[-1]
+            inputs = columns if key in ("slope", "origin") else seen.get(id(own), ())
+            along = _along(key, own, inputs, data.schema.outputs)
+        if leaf.shape[-1:] != (len(along),):  # one value that all share, or something else
+            shared = leaf.size == 1 and len({column.kind for column in along}) == 1
+            along = [Column(None, along[0].kind) if shared else Column()]
+        if leaf.ndim == 1 and are_names([column.name for column in along]):
+            names = [f"{entry_names(path, ())[0]}[{column.name}]" for column in along]
+        yield from zip(names, itertools.cycle(along))
+
+
+def _along(key: Any, own: Params, inputs: tuple[Column, ...], outputs: Any) -> list[Column]:
+    """What the entries along the last axis of `own[key]` belong to, and their units."""
+    if key in _PER_OUTPUT:
+        return [Column(label) for label in outputs] or [Column()]
+    if key in _PLACES:
+        return list(inputs) or [Column()]
+    has_units = key in _LENGTHS and not (key == "lengthscale" and "period" in own)
     return [
-        n
-        for path, leaf in leaves
-        for n in entry_names(path, leaf.shape, data.columns if plain else None)
-    ]
+        Column(column.name, DURATION if has_units and column.kind != NUMBER else NUMBER)
+        for column in (inputs if key in (*_LENGTHS, "slope") else ())
+    ] or [Column()]

@@ -1,6 +1,7 @@
 """The coordinates that optimisers and samplers work in: one flat vector in a box."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import field
 from typing import Any
 
@@ -79,17 +80,23 @@ class Space:
 
     def unflatten(self, values: Array) -> Params:
         """One value per entry, (..., P), in the structure of the parameters."""
-        end, leaves = 0, []
-        for shape, dtype in self.leaves:
-            begin, end = end, end + math.prod(shape)
-            leaves.append(values[..., begin:end].reshape(values.shape[:-1] + shape).astype(dtype))
-        return self.structure.unflatten(leaves)
+        parts = zip(split(values, [shape for shape, _ in self.leaves]), self.leaves, strict=True)
+        return self.structure.unflatten([part.astype(dtype) for part, (_, dtype) in parts])
 
     def point(self, params: Params) -> Array:
         """The inverse of `params`, (P,)."""
         xp = namespace(self, params)
         values = xp.concatenate([self.start[:0], *map(xp.ravel, jax.tree.leaves(params))])
         return _coordinate(values, self.start, self.unit, self.log)
+
+
+def split(values: Array, shapes: Iterable[tuple[int, ...]]) -> list[Array]:
+    """The last axis of `values`, (..., P), cut into arrays of these shapes."""
+    end, parts = 0, []
+    for shape in shapes:
+        begin, end = end, end + math.prod(shape)
+        parts.append(values[..., begin:end].reshape(values.shape[:-1] + shape))
+    return parts
 
 
 def _coordinate(values: Array, start: Array, unit: Array, log: Array) -> Array:

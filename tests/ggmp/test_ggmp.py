@@ -8,6 +8,7 @@ import pytest
 from oracles import assert_close
 from scipy import optimize, stats
 
+import fvgp_jax as fv
 from fvgp_jax.ggmp import GGMP, NormalLikelihood, constant_mean, hyperparameters
 
 X, NEW = np.linspace(0, 1, 20)[:, None], np.array([[0.33], [0.71]])
@@ -145,6 +146,7 @@ def test_refusals():
         (lambda: build(gp_init_kwargs={"nope": 1}), TypeError, "nope"),
         (lambda: build(gp_mean_functions=[constant_mean]), ValueError, "must have"),
         (lambda: ready().train(weight_method="samples"), ValueError, "y_samples"),
+        (lambda: ready().train(train_weights=False, weight_tol=1), ValueError, "no meaning"),
         (lambda: ready().train(nope=1), TypeError, "nope"),
     ]:
         with pytest.raises(error, match=message):
@@ -160,3 +162,11 @@ def test_containers():
     likelihood = NormalLikelihood([1, 2], [3, 4], 0.5)
     assert [part.tolist() for part in likelihood.ravel(likelihood.unravel())] == [[1, 2], [3, 4]]
     assert constant_mean(X, np.array([1.0, 7.0])).tolist() == [7] * 20
+
+
+def test_normalize_y_scales_each_component(tmp_path):
+    model = ready(gp_init_kwargs={"normalize_y": True})
+    hps = [[np.ptp(means) ** 2, 1, means.mean()] for means in MEANS]
+    fv.save(tmp_path / "ggmp", model)
+    for twin in (model, fv.load(tmp_path / "ggmp")):
+        assert_close(twin.posterior_mixture(NEW).component_means, moments(hps, NEW)[0].T)

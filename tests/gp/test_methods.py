@@ -220,6 +220,7 @@ def test_kernel_formulas():
     sparse = (1 + 2 / 1.5**2) * s + 3 / 1.5**2 * np.log(1 / 1.5 / (1 + s))
     a, b, phi = X[0], X[1], 1.5**-0.5
     g = np.exp(-cdist(X, NEW, "sqeuclidean") / 0.3) @ H
+    line = np.exp(-((X[:, :1] - NEW[:, 0]) ** 2) / 0.3) @ H
     for got, expected in [
         (gp.squared_exponential_kernel(d, 1.5), np.exp(-(r**2) / 2)),
         (gp.squared_exponential_kernel_robust(d, phi=0.7), np.exp(-(d**2) * 0.49)),
@@ -236,6 +237,7 @@ def test_kernel_formulas():
         (gp.polynomial_kernel(a, b, 3), (1 + a @ b) ** 3),
         (gp.default_kernel(X, NEW, np.r_[H, 9], gp), numpy_kernel(X, NEW, H)),
         (gp.non_stat_kernel(X, X[:4], NEW, H, 0.3), np.outer(g, g[:4])),
+        (gp.non_stat_kernel(X[:, :1], X[:4, :1], NEW[:, 0], H, 0.3), np.outer(line, line[:4])),
         (gp._get_distance_matrix(X, NEW), cdist(X, NEW)),
         (gp.default_mean_function(NEW, H, gp), np.full(3, Y.mean())),
         (gp.solve([[2, 0], [1, 1]], [2, 3]), [[1], [2]]),

@@ -7,7 +7,7 @@ import oracles
 import pytest
 from distributed import Client, LocalCluster
 from oracles import assert_close
-from scipy import optimize
+from scipy import optimize, sparse
 
 from fvgp_jax.gp import GP
 
@@ -54,6 +54,7 @@ def test_scipy_optimisers(name):
     "constraint",
     [
         optimize.LinearConstraint([[0, 1, 1]], ub=0.7),
+        optimize.LinearConstraint(sparse.csr_array([[0, 1, 1]]), ub=0.7),
         optimize.NonlinearConstraint(lambda h: h[1] + h[2], 0.7, 0.7),
         {"type": "ineq", "fun": lambda h, top: top - h[1] - h[2], "args": (0.7,)},
     ],
@@ -150,6 +151,7 @@ def test_an_interrupt_or_error_leaves_the_object_as_it_was(error, method):
     [
         ({"hyperparameter_bounds": BOX[:2]}, "for each of the 3"),
         ({"init_hyperparameters": [1, 1, 11]}, r"init_hyperparameters\[2\] is 11.0, outside"),
+        ({"method": lambda gp: H, "max_iter": 5}, "max_iter has no meaning"),
         ({"method": "adam"}, "method must be"),
         ({"method": "local", "deflation_radius": 1}, "deflation_radius has no meaning"),
         ({"method": "mcmc", "constraints": optimize.LinearConstraint(H)}, "constraints has no"),
@@ -203,3 +205,27 @@ def test_walkers_on_a_cluster_survive_a_killed_worker():
         assert client.status == "running"
         gp.kill_training(training)
         assert client.status == "closed"
+
+
+def test_pop_size_is_the_number_of_local_starts():
+    gp, poor, box = GP(2, X, Y, H, 0.01), [1, 0.002, 0.002], BOX * [[0.1, 1]]
+    assert reference(gp.train(box, poor, "local")) < best() - 10
+    assert reference(gp.train(box, poor, "local", pop_size=8)) == pytest.approx(best(), abs=1e-3)
+
+
+def test_a_subclass_has_its_own_defaults_but_not_its_own_objective():
+    class Own(GP):
+        def default_kernel(self, x1, x2, hyperparameters, obj):
+            return 2 * super().default_kernel(x1, x2, hyperparameters)
+
+        def default_mean_function(self, x, hyperparameters, gp_obj):
+            return np.full(len(x), 7.0)
+
+        def neg_log_likelihood(self, hyperparameters):
+            return super().neg_log_likelihood(hyperparameters) + hyperparameters[0]
+
+    gp, params = Own(2, X, Y, H, 0.01), {"variance": 2, "lengthscale": 1, "noise_variance": 0.01}
+    expected = oracles.posterior(params | {"mean": 7}, X, Y, X + 1)[0]
+    assert_close(gp.posterior_mean(X + 1)["f(x)"], expected)
+    with pytest.raises(TypeError, match="Own overrides neg_log_likelihood"):
+        gp.train(BOX)

@@ -86,3 +86,12 @@ def test_vector_mixture_matches_scipy():
     assert np.abs((dist.mean[0] - draws.mean(axis=0)) / stats.sem(draws)).max() < 3
     assert_close(dist.covariance[0], np.cov(draws.T), 0.03)
     assert dist.marginal(1).cdf(0.3)[0] == pytest.approx((draws[:, 1] < 0.3).mean(), abs=0.01)
+
+
+def test_many_locations_are_worked_in_blocks_with_the_same_result():
+    rng = np.random.default_rng(0)
+    parts = rng.dirichlet(np.ones(10), 500), rng.normal(size=(500, 10)), rng.uniform(size=(500, 10))
+    dist, y = fv.Mixture(*parts, lower=-1.0), rng.normal(size=(3, 500))
+    assert_close(dist.crps(y)[:, -4:], dist[-4:].crps(y[:, -4:]), 1e-12)
+    terms = stats.norm.cdf(y[:, :1, None] + 9, parts[1] + 9, parts[2] ** 0.5)
+    assert_close(dist.cdf(y[:, :1]), (terms * parts[0]).sum(axis=2) * (y[:, :1] >= -1))

@@ -108,6 +108,7 @@ def test_correlated_outputs_fill_each_others_gaps():
     model = fv.Model(fv.kernels.Coregional(2), fv.means.PerOutput(2), fv.noise.PerOutput(2))
     post = fv.condition(model, fv.fit(model, data).params, data)
     np.testing.assert_allclose(fv.predict(post, data.x[10:25]).mean, truth[10:25, 0], atol=0.15)
-    assert np.isnan(fv.predict(post, [[0.5, 2], [0.5, 0.5]]).mean).all()
+    unknown = np.array([[0.5, 2], [0.5, 0.5]])
+    assert np.isnan(jax.jit(fv.predict)(post, unknown).mean).all()
     with pytest.raises(ValueError, match="output numbers"):
         fv.fit(model, fv.Data(X, Y))

@@ -2,6 +2,8 @@ import json
 import pickle
 import subprocess
 import sys
+import tracemalloc
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,10 +86,17 @@ def test_version_1_still_opens():
     np.testing.assert_allclose(flat(outputs(saved)), expected, rtol=1e-8)
 
 
-def test_every_kind_of_version_1_gives_the_same_answers():
-    saved, expected = fv.load(Path(__file__).with_name("version_1_kinds.npz"), **saved_kinds.OWN)
-    for name, got in saved_kinds.answers(saved).items():
-        assert_close(got, expected[name], 1e-4 if name == "single" else 1e-8)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_kind_of_each_version_gives_the_same_answers(version, tmp_path):
+    path = Path(__file__).with_name(f"version_{version}_kinds.npz")
+    saved, expected = fv.load(path, **saved_kinds.OWN)
+    fv.save(tmp_path / "again", saved)
+    for loaded in (saved, fv.load(tmp_path / "again", **saved_kinds.OWN)):
+        for name, got in saved_kinds.answers(loaded).items():
+            assert_close(got, expected[name], 1e-4 if name == "single" else 1e-8)
+    for wrong in ({"mean": fv.means.zero}, {"gp_mean_function": lambda x, h: 0 * x[:, 0]}):
+        with pytest.raises(ValueError, match="the same functions"):
+            fv.load(path, **saved_kinds.OWN | wrong)
 
 
 class Scale(NamedTuple):
@@ -130,9 +139,9 @@ def test_damaged_foreign_and_newer_files(tmp_path):
             fv.load(path)
     np.savez(
         path,
-        header=np.frombuffer(json.dumps({"format": "fvgp_jax", "version": 2}).encode(), np.uint8),
+        header=np.frombuffer(json.dumps({"format": "fvgp_jax", "version": 3}).encode(), np.uint8),
     )
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         fv.load(path)
 
 
@@ -166,3 +175,122 @@ print(*fv.predict(post, x).mean.tolist())
 """
     got = np.array(run_python(code, tmp_path / "post").split(), float)
     assert_close(got, jax.device_get(fv.predict(post, NEW).mean), 1e-13)
+
+
+def rising(x, params):
+    return 3 * x[:, 0]
+
+
+def falling(x, params):
+    return -3 * x[:, 0]
+
+
+def rough(x1, x2, params):
+    return k.matern32(x1, x2, params)
+
+
+def smooth(x1, x2, params):
+    return k.matern52(x1, x2, params)
+
+
+def test_wrong_functions_are_noticed_with_any_solver_and_in_any_class(tmp_path):
+    path, model = tmp_path / "file", fv.Model(rough, rising, solver=fv.Vecchia(5))
+    data, short = fv.Data(*oracles.problem(300)), PARAMS | {"lengthscale": 0.01}
+    fitted = fv.fit_mixture(fv.Stations.from_samples(X, Y), 1, model=model, params=short, rounds=2)
+    for value in (fv.condition(model, short, data), fitted):
+        fv.save(path, value)
+        assert fv.load(path, kernel=rough, mean=rising).model == model
+        for kernel, mean in ((smooth, rising), (rough, falling), (rough, lambda x, p: p["nope"])):
+            with pytest.raises(ValueError, match="the same functions"):
+                fv.load(path, kernel=kernel, mean=mean)
+    hps = hyperparameters([1], [[0, 1]], [[1, 1, 1]], [[[0, 9]] * 3])
+    ggmp = GGMP(X, [(Y, Y**2)] * 12, hps_obj=hps, likelihood_terms=1, gp_mean_functions=[rising])
+    ggmp.initLikelihoods([Y])
+    ggmp.initGPs()
+    fv.save(path, ggmp)
+    assert_close(
+        fv.load(path, gp_mean_functions=[rising]).posterior_mean(NEW), ggmp.posterior_mean(NEW)
+    )
+    with pytest.raises(ValueError, match="the same functions"):
+        fv.load(path, gp_mean_functions=[falling])
+
+
+def test_different_functions_of_one_name_are_passed_as_a_list(tmp_path):
+    path, means = tmp_path / "file", (rising, falling, rising)
+    fv.save(path, [fv.condition(fv.Model(mean=mean), PARAMS, fv.Data(X, Y)) for mean in means])
+    for post, mean in zip(fv.load(path, mean=[rising, falling]), means, strict=True):
+        shift = oracles.posterior(PARAMS | {"mean": 0}, X, Y - mean(X, None), NEW)[0]
+        assert_close(fv.predict(post, NEW).mean, mean(NEW, None) + shift)
+    with pytest.raises(TypeError, match=r"mean=\[..., ...\]"):
+        fv.load(path)
+    for wrong in (rising, [falling, rising]):
+        with pytest.raises(ValueError, match="the same functions"):
+            fv.load(path, mean=wrong)
+
+
+def test_what_is_saved_comes_back_as_it_was(tmp_path):
+    path, masked = tmp_path / ("long" * 60), np.ma.masked_less(X, 0.5)
+    times = np.array(["2024-01-01", "NaT"], "datetime64[ms]")
+    model = fv.Model(k.OnColumns(k.matern32, "t"), solver=fv.Vecchia(np.int64(3)))
+    zoned = pd.DataFrame({"t": pd.date_range("2024", periods=12, tz="Asia/Tokyo")})
+    post = fv.condition(model, PARAMS | {"lengthscale": 1e5}, fv.Data(zoned, Y))
+    fv.save(path, {"masked": masked, "times": times, np.int64(3): np.float32(2), "post": post})
+    got = fv.load(path)
+    assert got["masked"].tolist() == masked.tolist() and type(got[3]) is np.float32
+    np.testing.assert_array_equal(got["times"], times, strict=True)
+    assert got["post"].model == model and got["post"].data.schema == post.data.schema
+    for foreign in (jax.random.key(0), np.array([None]), pd.Series(Y), X.view(np.matrix)):
+        with pytest.raises(TypeError, match="cannot be saved"):
+            fv.save(path, foreign)
+
+
+def test_a_replaced_file_keeps_its_permissions(tmp_path):
+    path = tmp_path / "file"
+    fv.save(path, 1)
+    for mode in (0o600, 0o664):
+        path.chmod(mode)
+        fv.save(path, mode)
+        assert path.stat().st_mode & 0o777 == fv.load(path) == mode
+    with pytest.raises(PermissionError, match="no ordinary file"):
+        fv.save(tmp_path, 1)
+
+
+def rewritten(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = change({name: archive.read(name) for name in archive.namelist()})
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in members.items():
+            archive.writestr(name, content)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda m: {name: content for name, content in m.items() if name != "2.npy"},
+        lambda m: m | {"2.npy": m["2.npy"][:-3]},
+        lambda m: m | {"2.npy": m["2.npy"] + bytes(8)},
+        lambda m: m | {"2.npy": m["3.npy"]},
+        lambda m: m | {"header.npy": m["header.npy"].replace(b"Posterior", b"Posterier")},
+        lambda m: m | {"header.npy": m["header.npy"].replace(b'"valid"', b'"vaild"')},
+        lambda m: m | {"header.npy": m["header.npy"].replace(b"matern32", b"matern33")},
+    ],
+)
+def test_a_damaged_member_gives_a_message(damage, tmp_path):
+    fv.save(path := tmp_path / "file", fv.condition(fv.Model(), PARAMS, fv.Data(X, Y)))
+    rewritten(path, damage)
+    with pytest.raises(ValueError, match="cut short or damaged"):
+        fv.load(path)
+
+
+def test_only_what_the_header_names_is_read(tmp_path):
+    fv.save(path := tmp_path / "file", [X])
+    rewritten(path, lambda members: members | {"unused.npy": bytes(10**8)})
+    tracemalloc.start()
+    try:
+        np.testing.assert_array_equal(fv.load(path)[0], X)
+        assert tracemalloc.get_traced_memory()[1] < 10**6
+    finally:
+        tracemalloc.stop()
+    rewritten(path, lambda members: members | {"0.npy": members["unused.npy"]})
+    with pytest.raises(ValueError, match="inflates"):
+        fv.load(path)

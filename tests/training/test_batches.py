@@ -153,3 +153,44 @@ def test_float32_networks_as_features_and_mean():
     slopes = jax.jit(jax.grad(lambda p: fv.log_likelihood(model, p, data)))(found.params)
     assert flat([found.params["network"], slopes["network"]]).dtype == np.float32
     assert slopes["variance"].dtype == np.float64
+
+
+def test_fit_many_gives_every_device_a_member_and_bounds_all_threads_together(monkeypatch):
+    chunks, threads = [], []
+
+    def planned(job, tasks, client, stop, count):
+        chunks[:], threads[:] = [(len(members), size) for members, size, *_ in tasks], [count]
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("fvgp_jax.training.many.map_unordered", planned)
+    large = [fv.Data(*oracles.problem(size)) for size in (1100, 1100, 1500, 1100)]
+    with pytest.raises(KeyboardInterrupt):
+        fv.fit_many(MODEL, large, devices=jax.devices())
+    assert chunks == [(2, 1504), (2, 1104)]
+    for members, max_memory in ((large, 2e8), (large, 1e9), (MEMBERS * 99, 1e6)):
+        with pytest.raises(KeyboardInterrupt):
+            fv.fit_many(MODEL, members, max_memory=max_memory)
+        assert threads[0] * max(64 * count * size**2 for count, size in chunks) <= max_memory
+
+
+def test_a_sharded_solver_takes_placed_data():
+    device, model = jax.devices()[1], fv.Model(solver=fv.Vecchia(29, jax.devices()))
+    x, y = oracles.problem(30, 30)
+    data = fv.Data(*jax.device_put((x, y), device))
+    found = fv.fit(model, data)
+    value = fv.condition(model, found.params, data).log_likelihood
+    assert_close(value, oracles.log_likelihood(jax.device_get(found.params), x, y))
+    assert_close(found.log_likelihood, fv.fit(MODEL, MEMBERS[0]).log_likelihood, 1e-4)
+    assert all(leaf.devices() == {device} for leaf in jax.tree.leaves((found, value)))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_devices_inside_a_users_mesh(kind, lone):
+    model, data = fv.Model(solver=fv.Vecchia(29, jax.devices())), MEMBERS[0]
+    with jax.set_mesh(jax.make_mesh((2,), ("mine",), (kind,))):
+        assert_close(fv.fit(model, data).log_likelihood, lone[0], 1e-4)
+        if kind == jax.sharding.AxisType.Explicit:
+            found = fv.fit_many(model, [data, data], devices=jax.devices())
+            assert_close(found.log_likelihood, lone[[0, 0]], 1e-4)
+        with pytest.raises(ValueError, match="set_mesh"):
+            fv.fit_many(MODEL, [data], devices=jax.devices()[:1])

@@ -115,3 +115,30 @@ def test_mcmc_on_raw_scales_with_repeats():
     samples = fv.sample_params(KEY, fv.Model(), data, fixed=["lengthscale", "mean"])
     assert np.isfinite(flat(samples)).all()
     assert_close(fv.predict_averaged(fv.Model(), samples, data, data.x).mean - 1e3, 20 * y, 0.15)
+
+
+def random_calls():
+    data = fv.Data(*oracles.problem(12))
+    model, x = fv.Model(), data.x[:3]
+    fixed = {name: value for name, value in oracles.PARAMS.items() if name != "mean"}
+    post = fv.condition(model, oracles.PARAMS, data)
+    dist = fv.Mixture(np.ones((1, 1)), np.zeros((1, 1)), np.ones((1, 1)))
+    return [
+        lambda key: fv.sample(key, post, x, 2),
+        lambda key: fv.sample_function(key, post, frequencies=8)(x),
+        lambda key: dist.sample(key, 2),
+        lambda key: fv.fit_global(key, model, data, fixed=fixed, generations=1).params,
+        lambda key: fv.find_optima(key, model, data, fixed=fixed, walkers=2, rounds=1)[0].params,
+        lambda key: fv.sample_params(key, model, data, fixed=fixed, chains=2, draws=400).params,
+    ]
+
+
+def test_every_kind_of_key_works_and_an_integer_is_named():
+    for call in random_calls():
+        assert np.isfinite(oracles.flat(call(jax.random.key(0, impl="rbg")))).all()
+        raw, typed = (oracles.flat(call(key)) for key in (jax.random.PRNGKey(1), jax.random.key(1)))
+        np.testing.assert_array_equal(raw, typed)
+        with pytest.raises(TypeError, match=r"jax.random.key\(0\), not 7"):
+            call(7)
+        with pytest.raises(ValueError, match="vmap"):
+            call(jax.random.split(jax.random.key(0)))

@@ -228,3 +228,74 @@ def test_a_stiff_direction_is_not_taken_for_rounding_noise():
     model = fv.Model(lambda *args: fv.kernels.periodic(*args), fv.means.zero)  # without defaults
     found = fv.fit(model, fv.Data(x, y), params=start)
     assert found.converged and found.log_likelihood > 11.824
+
+
+def test_a_start_in_a_list_is_read_as_params_would_be():
+    x = np.arange(60.0)
+    y = np.sin(2 * np.pi * x / 7) + np.random.default_rng(0).normal(0, 0.1, 60)
+    model, data = fv.Model(fv.kernels.periodic), fv.Data(x, y)
+    far = {"period": [0.875]}  # an alias of 7 that lies outside the default bounds
+    assert fv.default_bounds(model, data)["period"].low > 0.6
+    for start in (far, {"period": [7 / 15]}):
+        alone = fv.fit(model, data, params=start)
+        for starts in ([start], [{"period": [300.0]}, start]):
+            assert_close(flat(fv.fit(model, data, starts=starts).params), flat(alone.params))
+    shared = fv.fit(MODEL, DATA, params={"lengthscale": 0.3})
+    assert_close(flat(fv.fit(MODEL, DATA, starts=[{"lengthscale": 0.3}])), flat(shared))
+    mixed = [{"lengthscale": 0.3}, {"lengthscale": [0.3, 0.3]}]
+    found = fv.fit(MODEL, DATA, starts=mixed)
+    assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
+    many = fv.fit_many(MODEL, [DATA], starts=[{"lengthscale": 1e-9}, {"lengthscale": 0.3}])
+    assert_close(many.log_likelihood[0], shared.log_likelihood, 1e-5)
+    with pytest.raises(ValueError, match="the same shape"):
+        fv.fit_many(MODEL, [DATA], starts=mixed)
+
+
+def test_dotted_names_reach_into_terms():
+    model = fv.Model(fv.kernels.Sum(slow=fv.kernels.matern32, fast=fv.kernels.matern32))
+    options = {"fixed": {"fast.lengthscale": [0.1, 0.2]}, "bounds": {"slow.variance": (5, 6)}}
+    found = fv.fit(model, DATA, params={"slow.variance": 5.5}, **options)
+    assert found.params["fast"]["lengthscale"].tolist() == [0.1, 0.2]
+    assert found.bounds.low["slow"]["variance"] == 5 <= found.params["slow"]["variance"] <= 6
+    own = fv.Model(mean=lambda x, p: p["layer.bias"])
+    assert (
+        fv.fit(own, DATA, params={"layer.bias": 3}, fixed=["layer.bias"]).params["layer.bias"] == 3
+    )
+    with pytest.raises(ValueError, match="names 'quick'"):
+        fv.fit(model, DATA, bounds={"quick.variance": (1, 2)})
+
+
+def test_a_term_may_not_take_the_name_of_a_parameter():
+    k = fv.kernels
+    for kernel in (
+        k.Sum(mean=k.matern32),
+        k.OnColumns(k.Product(noise_variance=k.matern32), 0),
+        k.NonStationary(k.Sum(width=k.matern32)),
+    ):
+        with pytest.raises(ValueError, match="Rename the term"):
+            fv.fit(fv.Model(kernel), DATA)
+    params = {"mean": oracles.PARAMS, "noise_variance": 0.1}
+    with pytest.raises(ValueError, match="term named 'mean'"):
+        fv.condition(fv.Model(k.Sum(mean=k.matern32)), params, DATA)
+    assert fv.fit(fv.Model(k.Sum(mean=k.matern32), fv.means.zero), DATA).converged
+
+
+@pytest.mark.filterwarnings("ignore::fvgp_jax.ConvergenceWarning")
+@pytest.mark.parametrize("solver", [None, fv.Vecchia(5)])
+def test_optax_sees_the_parameters_by_name(solver):
+    model = fv.Model(solver=solver)
+    start = fv.init_params(model, DATA)
+    labels = dict.fromkeys(start, "move") | {"lengthscale": "hold"}
+    optimizer = optax.partition({"move": optax.adam(0.1), "hold": optax.set_to_zero()}, labels)
+    found = fv.fit(model, DATA, optimizer=optimizer, max_steps=40)
+    assert_close(found.params["lengthscale"], start["lengthscale"], 1e-14)
+    assert found.params["noise_variance"] < start["noise_variance"] / 2 and found.steps == 40
+
+
+@pytest.mark.filterwarnings("ignore::fvgp_jax.ConvergenceWarning")
+def test_weight_decay_pulls_the_named_weights_to_zero():
+    model, weights = fv.Model(mean=lambda x, p: 0 * x @ p["weights"]), np.array([2.0, -3.0])
+    mask = dict.fromkeys(fv.init_params(model, DATA, {"weights": weights}), False)
+    optimizer = optax.adamw(0.01, weight_decay=1.0, mask=mask | {"weights": True})
+    found = fv.fit(model, DATA, params={"weights": weights}, optimizer=optimizer, max_steps=11)
+    assert_close(found.params["weights"], 0.99**10 * weights)

@@ -1,0 +1,20 @@
+"""Refusing, before any work is done, a call that would exhaust the memory."""
+
+MAX_POINTS = 15_000  # of the exact solver, by default
+
+
+def gradient_memory(points: int) -> float:
+    """The bytes that the exact likelihood's gradient needs: five N × N arrays."""
+    return 40.0 * points**2
+
+
+MAX_MEMORY = gradient_memory(MAX_POINTS)  # 9 GB, which is the limit of every other call too
+
+
+def require_memory(numbers: float, call: str, advice: str, limit: float = MAX_MEMORY) -> None:
+    """Refuse a call that would hold more `numbers`, of 8 bytes each, than fit the limit."""
+    if 8 * numbers > limit:
+        raise ValueError(
+            f"{call} would need {8e-9 * numbers:,.1f} GB, and the limit is {1e-9 * limit:,.1f} GB. "
+            f"{advice}"
+        )
