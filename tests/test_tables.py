@@ -185,7 +185,10 @@ def test_times_are_not_matched_with_what_only_looks_like_them():
         (pl.LazyFrame({"a": [1, 2]}), "collect it"),
         (pd.DataFrame(np.eye(2), columns=["a", "a"]), "different names"),
         (sparse.eye_array(2, format="dok"), "toarray"),
-        (np.datetime64("2024", "ns") + 10 * np.arange(200), "Subtract the offset"),
+        (
+            np.datetime64("2024", "ns") + np.arange(0, 2000, 10).astype("m8[ns]"),
+            "Subtract the offset",
+        ),
     ],
 )
 def test_a_table_that_cannot_be_read_is_named(x, message):

@@ -22,8 +22,8 @@ _BLOCK = 2**21  # numbers that are worked on at once
 
 def _block(mixture: "Mixture", value: Array) -> int:
     """How many locations to take at once: each value has K terms, and `crps` has 56 K² more."""
-    *outer, _, count = (1, *mixture.weights.shape)
-    values = math.prod(np.broadcast_shapes(value.shape[:-1], tuple(outer)))
+    outer, count = mixture.weights.shape[:-2], mixture.weights.shape[-1]
+    values = math.prod(np.broadcast_shapes(value.shape[:-1], outer))
     return max(_BLOCK // max(count * values + 56 * count**2 * math.prod(outer), 1), 1)
 
 
@@ -62,7 +62,7 @@ def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixt
                 "distributions. Pass one value, one per distribution, or a column (T, 1) to "
                 "evaluate T values at each."
             ) from None
-        *_, places, count = (1, *mixture.weights.shape)
+        places, count = math.prod(mixture.weights.shape[-2:-1]), mixture.weights.shape[-1]
         numbers = 2 * size + 4 * count * size // max(
             places, 1
         )  # the result, and one location's terms
