@@ -8,6 +8,11 @@ def gradient_memory(points: int) -> float:
     return 40.0 * points**2
 
 
+def points_for(memory: float) -> int:
+    """The `max_points` of an exact solver that allows a call so many bytes."""
+    return int((memory / gradient_memory(1)) ** 0.5) + 1
+
+
 MAX_MEMORY = gradient_memory(MAX_POINTS)  # 9 GB, which is the limit of every other call too
 
 

@@ -95,3 +95,9 @@ def test_memory_grows_no_faster_than_the_job():
 def test_a_covariance_too_large_to_pad_is_right():
     got = fv.covariance(fv.condition(MODEL, PARAMS, DATA), MANY[:4001])
     assert_close(got[-3:, -3:], oracles.posterior(PARAMS, X, Y, MANY[3998:4001])[1])
+
+
+def test_a_kernel_whose_gradient_is_too_large_is_refused_below_the_limit_on_points():
+    model = fv.Model(fv.kernels.Sum(**dict.fromkeys("abc", fv.kernels.matern52)))
+    with pytest.raises(ValueError, match="gradient of this model would need 1.*Vecchia"):
+        fv.fit(model, fv.Data(MANY[:15_000, 0], VALUES[:15_000]))

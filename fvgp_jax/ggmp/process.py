@@ -14,7 +14,7 @@ from fvgp_jax.gp import GP
 from fvgp_jax.gp.guards import Guarded, locked
 from fvgp_jax.gp.observations import normalization
 from fvgp_jax.gp.state import as_solver
-from fvgp_jax.limits import gradient_memory, require_memory
+from fvgp_jax.limits import points_for, require_memory
 from fvgp_jax.mixture import Mixture, Stations
 from fvgp_jax.mixture.selection import mixing_weights
 from fvgp_jax.mixture.starts import station_mixtures
@@ -105,7 +105,7 @@ class GGMP(Guarded):
     def _require_room(self, parallel: bool) -> None:
         count, size = self.likelihood_terms, self.len_data
         numbers = (5 + count * (6 if parallel else 3)) * size**2
-        enough = int((8 * numbers / gradient_memory(1)) ** 0.5) + 1
+        enough = points_for(8 * numbers)
         advice = (
             "fit_mixture takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
             f'memory, pass gp_init_kwargs={{"solver": fvgp_jax.Exact(max_points={enough})}}.'

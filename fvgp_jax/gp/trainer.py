@@ -25,6 +25,7 @@ from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.local import spread_starts
 from fvgp_jax.training.mcmc import sample_loss
 from fvgp_jax.training.nuts import Plan
+from fvgp_jax.training.objective import require_room
 from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.search import Limits, Loss, minimize
 from fvgp_jax.training.space import Space
@@ -173,6 +174,8 @@ class Trainable(State):
         """The best params that a built-in method finds."""
         limits, origin = options.limits(space), np.zeros(len(space.lower))
         loss: Loss = problem.loss(space, traced=options.method == "mcmc")
+        if problem.compiled:
+            require_room(loss, self.solver.max_memory)
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))

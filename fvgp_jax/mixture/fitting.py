@@ -12,7 +12,7 @@ from fvgp_jax import inputs
 from fvgp_jax.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.data import Data
 from fvgp_jax.devices import Devices, as_devices
-from fvgp_jax.limits import gradient_memory, require_memory
+from fvgp_jax.limits import points_for, require_memory
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
@@ -28,6 +28,7 @@ from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, take
 from fvgp_jax.training.defaults import resolve
+from fvgp_jax.training.objective import MEASURED_FROM, training_loss
 from fvgp_jax.training.space import Space
 
 _PER_STATION, _PER_ROW = 200, 24  # the bytes that the EM holds of each field
@@ -183,7 +184,7 @@ def _require_room(
     )
     advice = "Give fewer components" if components else "Give a number of components"
     if kept > _PER_STATION * size:
-        enough = int((need / gradient_memory(1)) ** 0.5) + 1
+        enough = points_for(need)
         advice = (
             "Pass model=Model(solver=Vecchia(neighbors=20)), whose memory is linear in the "
             f"stations; or if you have the memory, Model(solver=Exact(max_points={enough}))"
@@ -207,6 +208,8 @@ def _smoother(
     layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid, None))
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
     parameters = resolve(model, real, *overrides)
+    if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
+        training_loss(model, real, *overrides, log_prior=None)  # refuses a kernel that is too heavy
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real).snapshot(start, x)
     layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)

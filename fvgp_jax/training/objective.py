@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax.data import Data, at_capacity
+from fvgp_jax.limits import points_for, require_memory
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds, Params
 from fvgp_jax.snapshots import snapshot
@@ -18,13 +19,16 @@ from fvgp_jax.solvers.likelihood import (
     for_solver,
     prepared,
     require_factorized,
+    solver_of,
 )
 from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.search import Loss, Outcome, Status
+from fvgp_jax.training.search import Loss, Outcome, Status, value_and_gradient
 from fvgp_jax.training.space import Space
 
 LogPrior: TypeAlias = Callable[[Params], Array]
+
+MEASURED_FROM = 2000  # points; with fewer, even 250 arrays of N × N fit the limit
 
 
 class ConvergenceWarning(UserWarning):
@@ -82,7 +86,25 @@ def training_loss(
     model = check_problem(model, data).snapshot(start, data.x)
     data = for_solver(model, prepared(model, start, data))
     data = placed_like(at_capacity(data, space), data)
-    return Loss(Objective(model, snapshot(log_prior, start), data), space)
+    loss = Loss(Objective(model, snapshot(log_prior, start), data), space)
+    require_room(loss, solver_of(model).max_memory)
+    return loss
+
+
+def require_room(loss: Loss, limit: float) -> None:
+    """Refuse a gradient that needs more bytes than the limit, as a kernel of many terms may.
+
+    XLA knows that once it has compiled the gradient, which training is about to need anyway.
+    """
+    size = len(loss.objective.data.y)
+    if size <= MEASURED_FROM or loss.is_traced():
+        return
+    plan: Any = value_and_gradient.lower(loss, loss.space.lower).compile().memory_analysis()
+    advice = (
+        "Use a kernel of fewer terms, Model(solver=Vecchia(neighbors=20)), or if you have the "
+        f"memory, solver=Exact(max_points={points_for(plan.temp_size_in_bytes)})."
+    )
+    require_memory(plan.temp_size_in_bytes / 8, "The gradient of this model", advice, limit)
 
 
 def explain_failure(loss: Loss) -> None:
