@@ -97,10 +97,8 @@ class Data:
         if noise.shape not in ((), y.shape[1:], y.shape):
             raise ValueError(f"noise_variance has shape {noise.shape} but y has shape {y.shape}.")
         if named.labels and y.shape[1] > 1:
-            noise = noise[
-                ...,
-                np.array(positions(outputs.labels or named.labels, named.labels, "noise_variance")),
-            ]
+            order = positions(outputs.labels or named.labels, named.labels, "noise_variance")
+            noise = noise[..., np.array(order)]
         output = xp.repeat(xp.arange(y.shape[1], dtype=x.dtype), len(x))
         rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
@@ -148,11 +146,8 @@ class Data:
     def continuing(self, other: "Data", name: str) -> "Data":
         """The same observations with the columns and the output numbers of `other`."""
         x = other.schema.aligned(self.x, self.schema, name, other.x)
-        return (
-            self.unchecked(x=x)
-            .renumbered(other.schema.outputs, name)
-            .unchecked(schema=other.schema)
-        )
+        renumbered = self.unchecked(x=x).renumbered(other.schema.outputs, name)
+        return renumbered.unchecked(schema=other.schema)
 
     def renumbered(self, outputs: tuple[Any, ...], name: str) -> "Data":
         """The same observations, with each output numbered by its place among these labels."""

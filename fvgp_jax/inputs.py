@@ -79,9 +79,8 @@ def _is_blurred(given: np.ndarray, held: np.ndarray, dimension: int, column: Col
     """Of one column of locations in so many dimensions; or, for 0, of values."""
     size, span = np.abs(held).max(), np.ptp(given)
     error, gaps = np.spacing(size) / 2, len(held) ** (1 / max(dimension, 1))
-    if not size > 2 * span > 0 or error <= span * (
-        _BLUR_OF_GAP / gaps if dimension else _BLUR_OF_RANGE
-    ):
+    allowed = span * (_BLUR_OF_GAP / gaps if dimension else _BLUR_OF_RANGE)
+    if error <= allowed or not size > 2 * span > 0:  # or subtracting the offset would not help
         return False
     if not dimension:
         return bool((held != given).any())
@@ -168,10 +167,8 @@ def _refuse_rows(bad: np.ndarray, valid: Array, message: str) -> None:
 def require_finite(array: Array, name: str, valid: Array = True, cure: str = "") -> None:
     """Refuse NaN and infinity in the valid rows, if the values are concrete."""
     if not is_traced(array, valid) and not np.isfinite(array).all():
-        cure = (
-            cure
-            or f"Remove it, or mask it: valid=np.isfinite({name}), in polars {name}.is_finite()."
-        )
+        masks = f"valid=np.isfinite({name}), or in polars {name}.is_finite()"
+        cure = cure or f"Remove it, or mask it with {masks}."
         message = f"{name} is NaN or infinite in {{row}}. {cure}"
         _refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
 

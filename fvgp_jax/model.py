@@ -49,11 +49,8 @@ class Model:
                     f"{name} must be a function, not {piece!r}. Numbers belong in params, known "
                     "noise in Data(noise_variance=), and no mean is mean=means.zero."
                 )
-        if (
-            self.solver is not None
-            and not hasattr(self.solver, "moments")
-            or isinstance(self.solver, type)
-        ):
+        is_solver = hasattr(self.solver, "moments") and not isinstance(self.solver, type)
+        if self.solver is not None and not is_solver:
             raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
@@ -66,9 +63,8 @@ class Model:
     def snapshot(self, params: Params, x: Array) -> "Model":
         """The same model, whose functions keep to what they compute now, for data x, (N, D)."""
         pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
-        if all(map(is_built_in, (*pieces.values(), self.kernel))) and not hasattr(
-            self.kernel, "map_parts"
-        ):
+        simple = not hasattr(self.kernel, "map_parts")
+        if simple and all(map(is_built_in, (*pieces.values(), self.kernel))):
             return self
 
         def point(width: int) -> jax.ShapeDtypeStruct:
@@ -82,9 +78,8 @@ class Model:
         if self.features is not None:
             rows = jax.ShapeDtypeStruct(x.shape, x.dtype)
             width = jax.eval_shape(lambda x: self.features_at(params, x), rows).shape[1]
-        return replace(
-            model, kernel=map_leaves(of_kernel, self.kernel, params, (Column(),) * width)
-        )
+        kernel = map_leaves(of_kernel, self.kernel, params, (Column(),) * width)
+        return replace(model, kernel=kernel)
 
     def features_at(self, params: Params, x: Array) -> Array:
         """What the kernel sees of x: (N, D) to (N, F)."""

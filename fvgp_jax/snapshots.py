@@ -17,10 +17,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from fvgp_jax.tracing import Array, PyTree
 
+_JITTED = type(jax.jit(abs))
+
 
 def is_built_in(piece: Any) -> bool:
     """Whether a piece of a model is absent or ours, and so reads nothing but its arguments."""
-    return piece is None or (getattr(piece, "__module__", None) or "").startswith("fvgp_jax.")
+    module = getattr(piece, "__module__", None) or ""
+    written_in = getattr(piece, "__globals__", {}).get("__name__", module)  # of a user's wrapper
+    return piece is None or all(name.startswith("fvgp_jax.") for name in (module, written_in))
 
 
 def snapshot(function: Any, *args: PyTree) -> Any:
@@ -51,7 +55,9 @@ class Snapshot:
     @staticmethod
     def of(function: Callable[..., Array], example: tuple[PyTree, ...]) -> "Snapshot":
         # A new lambda, because JAX would answer for the function itself from its cache.
-        traced = jax.make_jaxpr(lambda *args: jax.numpy.asarray(function(*args)))(*example)
+        traced = jax.make_jaxpr(lambda *args: jax.numpy.asarray(_uncached(function)(*args)))(
+            *example
+        )
         digest = hashlib.blake2b()
         _describe(traced, digest.update)
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in traced.consts]
@@ -66,7 +72,7 @@ class Snapshot:
 
     def __call__(self, *args: PyTree) -> Array:
         if snapshot(self.function, *self.example) == self:
-            return self.function(*args)  # on whole inputs, which is faster
+            return _uncached(self.function)(*args)  # on whole inputs, which is faster
         *inputs, params = args
 
         def on_rows(*rows: Array) -> Array:
@@ -81,6 +87,11 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         made_with = jax.__version__, jax.enable_x64.value
         return _unpickled, (self.function, self.example, self.digest, *made_with)
+
+
+def _uncached(function: Any) -> Any:
+    """Without a `jax.jit` of its own, which would keep the values that it first read."""
+    return function.__wrapped__ if isinstance(function, _JITTED) else function
 
 
 def _unpickled(function: Any, example: Any, digest: bytes, version: str, x64: bool) -> Snapshot:

@@ -63,11 +63,11 @@ class Ramp:
 
 
 def test_each_new_gp_reads_its_functions_afresh(set_globals):
-    owner = Ramp(0)
+    owner, jitted = Ramp(0), jax.jit(ramp)
     for slope, stretch in ((1.0, 1.0), (-1.0, 1.0), (5.0, 2.0)):
         set_globals(slope, stretch)
         owner.slope = slope
-        for mean in (ramp, owner.mean):
+        for mean in (ramp, jitted, owner.mean):
             gp = GP(2, X, Y, H, 0.05, gp_kernel_function=stretched_flat, gp_mean_function=mean)
             assert_close(gp.posterior_mean(NEW)["f(x)"], expected_mean(slope, stretch))
     with compilations() as compiled:

@@ -209,7 +209,8 @@ def _smoother(
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
     parameters = resolve(model, real, *overrides)
     if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
-        training_loss(model, real, *overrides, log_prior=None)  # refuses a kernel that is too heavy
+        params, bounds, fixed = overrides
+        training_loss(model, real, params, bounds, fixed, None)  # refuses too heavy a kernel
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real).snapshot(start, x)
     layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)
