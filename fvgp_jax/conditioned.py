@@ -6,6 +6,7 @@ import operator
 from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 from jax.tree_util import GetAttrKey
 
 from fvgp_jax.model import Model
@@ -26,7 +27,11 @@ class _Memo(NamedTuple):
     structure: Any
     snapshot: Any = None
     state: Any = None
+    sources: Any = None  # the arrays that the state was made from, if they may not be `leaves`
     successor: Any = None  # if the fields were edited, the object that answers for this one
+
+
+_NEVER_SEEN = _Memo([], jax.tree.structure(None))
 
 
 class Conditioned:
@@ -46,20 +51,23 @@ class Conditioned:
     def _flat(self) -> tuple[list[Array], Any]:
         return jax.tree.flatten([getattr(self, name) for name in self._arrays])
 
-    def holding(self, snapshot: Model, state: Any) -> Self:
-        """This object, told what follows from its present fields."""
+    def holding(self, snapshot: Model, state: Any, sources: Any = None) -> Self:
+        """This object, told what follows from its present fields, or from the arrays `sources`."""
         leaves, structure = self._flat()
-        vars(self)["_memo"] = _Memo(read_only(leaves), structure, snapshot, state)
+        vars(self)["_memo"] = _Memo(read_only(leaves), structure, snapshot, state, sources)
         return self
 
-    def current(self) -> Self:
-        """This object, or an equal one if its own state is missing or out of date."""
-        memo, (leaves, structure) = vars(self).get("_memo"), self._flat()
-        if (
-            not memo
-            or memo.structure != structure
-            or any(map(operator.is_not, leaves, memo.leaves))
-        ):
+    def current(self, *, by_value: bool = True) -> Self:
+        """This object, or an equal one if its own state is missing or out of date.
+
+        `by_value` also finds a leaf that was changed while the object was a list of leaves.
+        """
+        memo, (leaves, structure) = vars(self).get("_memo", _NEVER_SEEN), self._flat()
+        holds = memo.structure == structure and all(map(operator.is_, leaves, memo.leaves))
+        if holds and by_value and memo.sources and not is_traced(leaves, memo.sources):
+            holds = len(leaves) == len(memo.sources) and all(map(_equal, leaves, memo.sources))
+            memo = vars(self)["_memo"] = memo._replace(sources=None) if holds else memo
+        if not holds:
             # Inside a user's jit, concrete fields are still factorised now, and only once.
             with contextlib.nullcontext() if is_traced(leaves) else jax.core.eval_context():
                 successor = self.conditioned_anew()
@@ -79,6 +87,10 @@ class Conditioned:
     __getstate__, __setstate__ = as_numpy_state, from_numpy_state
 
 
+def _equal(first: Array, second: Array) -> bool:
+    return first is second or np.array_equal(first, second, equal_nan=True)
+
+
 C = TypeVar("C", bound=Conditioned)
 
 
@@ -89,21 +101,22 @@ def conditioned_pytree(cls: type[C]) -> type[C]:
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
     static = [field.name for field in fields if field.metadata.get("static")]
     cls._arrays = tuple(field.name for field in fields if field.name not in static)
-    keys = [GetAttrKey(name) for name in (*cls._arrays, "state")]
+    keys = [GetAttrKey(name) for name in (*cls._arrays, "state", "_sources")]
 
     def flatten(self: C) -> tuple[list[Any], tuple[Any, ...]]:
-        own = vars(self.current())
-        children = [*(own[name] for name in cls._arrays), own["_memo"].state]
-        return children, (*(own[name] for name in static), own["_memo"].snapshot)
+        own = vars(self.current(by_value=False))  # it may hold shapes or gradients, not values
+        memo = own["_memo"]
+        children = [*(own[name] for name in cls._arrays), memo.state, memo.sources or memo.leaves]
+        return children, (*(own[name] for name in static), memo.snapshot)
 
     def flatten_with_keys(self: C) -> tuple[list[Any], tuple[Any, ...]]:
         children, rest = flatten(self)
         return list(zip(keys, children, strict=True)), rest
 
     def unflatten(rest: tuple[Any, ...], children: Any) -> C:
-        self, (*arrays, state) = object.__new__(cls), children
+        self, (*arrays, state, sources) = object.__new__(cls), children
         vars(self).update(zip((*static, *cls._arrays), (*rest[:-1], *arrays), strict=True))
-        return self.holding(rest[-1], state)
+        return self.holding(rest[-1], state, sources)
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls

@@ -11,8 +11,8 @@ from jax.tree_util import GetAttrKey
 
 from fvgp_jax import inputs
 from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.schema import Schema, positions
-from fvgp_jax.tables import Table, read
+from fvgp_jax.schema import NUMBER, Schema, positions
+from fvgp_jax.tables import Table, is_named_column, read
 from fvgp_jax.tracing import (
     Array,
     PyTree,
@@ -23,11 +23,13 @@ from fvgp_jax.tracing import (
     is_traced,
     namespace,
     read_only,
+    replicated,
     stack_trees,
 )
 
 _LEAVES = ("x", "y", "noise_variance", "valid", "neighbors")
 _leaves_of = attrgetter(*_LEAVES)
+_FAR = 10  # a duration so many times any number in x shows that those are not seconds
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -85,20 +87,17 @@ class Data:
         Predictions at points without that last column are (M, T).
         """
         inputs.require_same_order(x=x, y=y, noise_variance=noise_variance)
+        y = {y.name: y} if is_named_column(y) else y
         table, (y, outputs) = inputs.as_table(x, "x"), inputs.as_table(y, "y")
         x = inputs.rounded(table, "x", inputs.require_precision(dtype))
         schema = Schema(table.schema.columns, outputs.labels or tuple(range(y.shape[1])))
         if len(x) != len(y):
             raise ValueError(f"y has shape {y.shape} but x has shape {x.shape}. Pass (N, T).")
         given = 0 if noise_variance is None else noise_variance
-        noise, named = read(given, "noise_variance", y.shape[1])
-        noise = noise[0] if noise.shape == (1, y.shape[1]) else noise
+        noise = inputs.as_per_output(given, "noise_variance", schema.outputs)
         xp = namespace(x, y, noise)
         if noise.shape not in ((), y.shape[1:], y.shape):
             raise ValueError(f"noise_variance has shape {noise.shape} but y has shape {y.shape}.")
-        if named.labels and y.shape[1] > 1:
-            order = positions(outputs.labels or named.labels, named.labels, "noise_variance")
-            noise = noise[..., np.array(order)]
         output = xp.repeat(xp.arange(y.shape[1], dtype=x.dtype), len(x))
         rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
@@ -139,6 +138,22 @@ class Data:
             noise_variance=xp.where(valid, self.noise_variance, 0),
         )
 
+    def parameter(self, value: Any, name: str) -> Array:
+        """A parameter as floats. A series with the names of the columns comes in their order."""
+        array, schema = read(value, name)
+        if not schema.columns:
+            labels = read(value, name, self.x.shape[-1]).schema.labels
+            if self.columns and set(labels) == set(self.columns):
+                array = array[np.array(positions(self.columns, labels, name))]
+        elif all(column.kind == NUMBER for column in self.schema.columns) and not is_traced(self):
+            is_times = any(column.kind != NUMBER for column in schema.columns)
+            if is_times and array.min() > _FAR * np.nanmax(np.abs(self.x)):
+                raise ValueError(
+                    f"{name} is a time or a duration, of {array.min():.3g} seconds, but x holds "
+                    "far smaller numbers. Give it in the units of x, or give x as times."
+                )
+        return array
+
     def unlabelled(self) -> "Data":
         """The same observations without their schema, which compiled code must not depend on."""
         return self.unchecked(schema=Schema())
@@ -176,7 +191,7 @@ def at_capacity(data: Data, *context: PyTree) -> Data:
     """The data as compiled code receives it: padded and on its device, unless under a transform."""
     data = data.unlabelled()
     if is_traced(data, context):
-        return data
+        return replicated(data)
     return following(data.padded(capacity(len(data.y))), data)
 
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from narwhals.dependencies import is_pandas_like_dataframe, is_pandas_like_series
 
-from fvgp_jax.schema import NUMBER, TIME, Column, Schema
+from fvgp_jax.schema import NUMBER, TIME, Column, Schema, positions
 from fvgp_jax.tables import Table, read
-from fvgp_jax.tracing import Array, is_traced, namespace
+from fvgp_jax.tracing import Array, is_traced, namespace, replicated
 
 # Rounding may move a point by this share of the gap between points, and a value by this share of
 # the values' range: about the least noise that float32 can model.
@@ -106,7 +106,7 @@ def _matched(table: Table, known: Array, schema: Schema, name: str) -> Array:
             f"{name} has shape {array.shape} but the training inputs have shape {known.shape}. "
             f"Pass shape (M, {dimension}), one row per point."
         )
-    array = _cast(array, known.dtype)
+    array = replicated(_cast(array, known.dtype))
     require_finite(array, name, cure="Remove that row.")
     return array
 
@@ -121,6 +121,11 @@ def as_queries(x: Any, known: Array, schema: Schema) -> tuple[Array, tuple[int, 
     table = read(x, name, width)
     numbered = table.values.shape[1:] == (width,)
     numbered &= any(column.kind == NUMBER for column in table.schema.of_width(width))
+    if count and numbered and width == 2 and read(x, name).values.ndim == 1:
+        raise ValueError(
+            "x_new has two numbers, which could be two points or one with its output number. Pass "
+            "a column, (M, 1), for all the outputs; or rows [x, output number], (M, 2)."
+        )
     if not count or numbered:
         rows = _matched(table, known, schema, name)
         return rows, (len(rows),)
@@ -128,6 +133,14 @@ def as_queries(x: Any, known: Array, schema: Schema) -> tuple[Array, tuple[int, 
     xp = namespace(points)
     numbers = xp.tile(xp.arange(count, dtype=points.dtype), len(points))
     return xp.column_stack([xp.repeat(points, count, axis=0), numbers]), (len(points), count)
+
+
+def as_per_output(value: Any, name: str, outputs: tuple[Any, ...]) -> Array:
+    """Floats whose last axis, if it has labels, is in the order of the outputs. One row is (T,)."""
+    array, schema = read(value, name, len(outputs))
+    if len(outputs) > 1 and schema.labels and array.shape[1:] == (len(outputs),):
+        array = array[:, np.array(positions(outputs, schema.labels, name))]
+    return array[0] if array.shape == (1, len(outputs)) else array
 
 
 def as_per_point(value: Any, name: str, x: Array, dtype: Any, *, scalar: bool = False) -> Array:

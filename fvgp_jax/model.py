@@ -8,11 +8,11 @@ import jax
 
 from fvgp_jax import kernels, means
 from fvgp_jax import noise as noises
-from fvgp_jax.kernels.composed import map_leaves
+from fvgp_jax.kernels.composed import leaves_of, map_leaves
 from fvgp_jax.parameters import Params, name_clash
 from fvgp_jax.schema import Column, Schema
-from fvgp_jax.snapshots import is_built_in, snapshot
-from fvgp_jax.tracing import Array, namespace
+from fvgp_jax.snapshots import few_rows, is_built_in, looks_across_rows, snapshot
+from fvgp_jax.tracing import Array, namespace, on_host
 
 PointFunction: TypeAlias = Callable[[Array, Params], Array]
 
@@ -24,7 +24,8 @@ class Model:
     """A Gaussian-process prior and its noise. Static and hashable: the numbers are in `params`.
 
     The default is Matérn-3/2 with one length scale per dimension, a constant mean and
-    learned noise. All pieces read the same `params`, and must be pure functions.
+    learned noise. All pieces read the same `params`. They must be pure functions that treat
+    each row on its own.
 
     Attributes:
         kernel: `kernel(x1, x2, params) -> (N1, N2)`, on the features.
@@ -63,23 +64,28 @@ class Model:
     def snapshot(self, params: Params, x: Array) -> "Model":
         """The same model, whose functions keep to what they compute now, for data x, (N, D)."""
         pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
-        simple = not hasattr(self.kernel, "map_parts")
-        if simple and all(map(is_built_in, (*pieces.values(), self.kernel))):
+        if all(map(is_built_in, (*pieces.values(), *leaves_of(self.kernel)))):
             return self
+        rows = few_rows(x)
+        model = replace(self, **{n: snapshot(f, rows[:1], params) for n, f in pieces.items()})
+        features = on_host(model.features_at(params, rows))
 
-        def point(width: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((1, width), x.dtype)
+        def of_leaf(leaf: Any, own: Params, columns: tuple[Column, ...]) -> Any:
+            point = jax.ShapeDtypeStruct((1, len(columns)), x.dtype)
+            return snapshot(leaf, point, point, own)
 
-        def of_kernel(leaf: Any, own: Params, columns: tuple[Column, ...]) -> Any:
-            return snapshot(leaf, point(len(columns)), point(len(columns)), own)
-
-        width = x.shape[1]
-        model = replace(self, **{n: snapshot(f, point(width), params) for n, f in pieces.items()})
-        if self.features is not None:
-            rows = jax.ShapeDtypeStruct(x.shape, x.dtype)
-            width = jax.eval_shape(lambda x: self.features_at(params, x), rows).shape[1]
-        kernel = map_leaves(of_kernel, self.kernel, params, (Column(),) * width)
-        return replace(model, kernel=kernel)
+        kernel = map_leaves(of_leaf, self.kernel, params, (Column(),) * features.shape[1])
+        model = replace(model, kernel=kernel)
+        for role in (*pieces, "kernel"):
+            piece, inputs = getattr(model, role), (features,) * 2 if role == "kernel" else (rows,)
+            is_new = piece != getattr(self, role)
+            if is_new and looks_across_rows(piece, inputs, params):
+                raise ValueError(
+                    f"The model's {role} gives a row other values among other rows than alone, as "
+                    "x.mean() or an identity matrix would. Compute such numbers once, outside it; "
+                    "noise belongs in noise=."
+                )
+        return model
 
     def features_at(self, params: Params, x: Array) -> Array:
         """What the kernel sees of x: (N, D) to (N, F)."""

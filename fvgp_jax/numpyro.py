@@ -17,7 +17,7 @@ from fvgp_jax import inputs
 from fvgp_jax.data import Data
 from fvgp_jax.mixture import Mixture, VectorMixture
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, as_params, require_finite_params
+from fvgp_jax.parameters import Params, require_finite_params
 from fvgp_jax.solvers import Exact, dense, solver_of
 from fvgp_jax.solvers.exact import system
 from fvgp_jax.solvers.likelihood import (
@@ -25,6 +25,7 @@ from fvgp_jax.solvers.likelihood import (
     compiled_log_likelihood,
     for_solver,
     prepared,
+    read_params,
     require_sound,
 )
 from fvgp_jax.tracing import Array, is_traced, take
@@ -77,7 +78,7 @@ class GaussianProcess(Distribution):
         validate_args: bool | None = None,
     ) -> None:
         layout = _as_layout(x, noise_variance)
-        params, (*batch, size) = as_params(params, layout.x.dtype), layout.y.shape
+        params, (*batch, size) = read_params(model, params, layout), layout.y.shape
         if any(leaf.shape[: len(batch)] != tuple(batch) for leaf in jax.tree.leaves(params)):
             raise ValueError(f"x is a batch of {batch[0]}, so each leaf of params needs that axis.")
         first = (0,) * len(batch)
@@ -162,7 +163,7 @@ def latent_gp(
     layout = _as_layout(x, noise_variance)
     model = check_problem(model, layout)
     white = numpyro.sample(f"{name}_white", Normal().expand(layout.y.shape).to_event(1))
-    values = _coloured(model, as_params(params, layout.x.dtype), layout, white)
+    values = _coloured(model, read_params(model, params, layout), layout, white)
     return numpyro.deterministic(name, values)
 
 

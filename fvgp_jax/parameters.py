@@ -181,6 +181,26 @@ def starts_of(defaults: Defaults) -> Params:
     return jax.tree.map(lambda parameter: parameter.start, defaults, is_leaf=is_parameter)
 
 
+def merged(base: Params, extra: Params) -> Params:
+    """`base` with the entries that `extra` names replaced, at any depth of dicts."""
+    if isinstance(base, dict) and isinstance(extra, dict):
+        return base | {name: merged(base.get(name), value) for name, value in extra.items()}
+    return base if extra is None else extra
+
+
+def nested(tree: PyTree, is_path: Callable[[str], bool]) -> PyTree:
+    """A dict whose keys such as "trend.variance" become nested dicts, where `is_path` says so."""
+    if type(tree) is not dict:
+        return tree
+    result: PyTree = {}
+    for name, branch in tree.items():
+        dotted = isinstance(name, str) and "." in name and is_path(name)
+        for key in reversed(name.split(".")) if dotted else [name]:
+            branch = {key: branch}
+        result = merged(result, branch)
+    return result
+
+
 def path_name(root: str, path: tuple[Any, ...]) -> str:
     """A leaf's name as the user would write it: `params['trend']['variance']`."""
     return root + jax.tree_util.keystr(path)
@@ -192,8 +212,13 @@ def is_number_list(node: Any) -> bool:
     return is_list and all(isinstance(entry, Real) or is_time(entry) for entry in node)
 
 
-def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
-    """Parameters as float arrays. A list of numbers is one array; float32 arrays stay float32."""
+def as_params(
+    params: Params, dtype: Any, name: str = "params", read: Callable[[Any, str], Array] = as_floats
+) -> Params:
+    """Parameters as float arrays. A list of numbers is one array; float32 arrays stay float32.
+
+    `read(leaf, its name)` converts what is no array or float yet.
+    """
     if "params" in getattr(params, "_fields", ()) and hasattr(params, "log_likelihood"):
         raise TypeError(f"{name} is a whole {type(params).__name__}. Pass its .params.")
 
@@ -202,7 +227,7 @@ def as_params(params: Params, dtype: Any, name: str = "params") -> Params:
             return as_floats(leaf, name, np.float32)
         if isinstance(leaf, jax.Array | np.ndarray | float):
             return as_floats(leaf, name, dtype)
-        return as_floats(leaf, path_name(name, path), dtype)
+        return as_floats(read(leaf, path_name(name, path)), name, dtype)
 
     return jax.tree.map_with_path(convert, params, is_leaf=is_number_list)
 

@@ -6,13 +6,15 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from fvgp_jax.inputs import as_floats, as_new_inputs, require_same_order
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.posterior import Posterior, predict
 from fvgp_jax.posterior.prediction import solved
-from fvgp_jax.schema import DURATION, TIME, Column, as_duration
+from fvgp_jax.schema import DURATION, TIME, Column, duration_unit
+from fvgp_jax.tables import Table
 from fvgp_jax.tracing import on_host
 from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
@@ -45,7 +47,7 @@ def distribution(
         raise ValueError("weights belong to values. Pass those too, or neither.")
     require_same_order(values=values, weights=weights)
     dist, ax = require_one(dist), _axes(ax)
-    edges = np.asarray(bins, float)
+    edges = np.asarray(as_floats(bins, "bins"))
     if not edges.ndim:
         low, high = np.asarray(dist.quantile([0.002, 0.998]))
         edges = np.linspace(low, high, int(bins) + 1)
@@ -87,10 +89,14 @@ def _label(axis: Any, column: Column, otherwise: str) -> None:
     name = column.name if isinstance(column.name, str) else otherwise
     axis.set_label_text(name, parse_math=False)
     if column.kind == TIME:
-        axis.set_major_locator(locator := AutoDateLocator(column.tzinfo))
+        axis.set_major_locator(locator := AutoDateLocator(column.tzinfo, minticks=3, maxticks=7))
         axis.set_major_formatter(ConciseDateFormatter(locator, column.tzinfo))
     elif column.kind == DURATION:
-        axis.set_major_formatter(lambda seconds, _: as_duration(seconds, 3))
+        low, high = axis.get_view_interval()
+        size, unit = duration_unit(high - low)
+        ticks = size * np.asarray(MaxNLocator(4).tick_values(low / size, high / size))
+        axis.set_major_locator(FixedLocator(ticks.tolist()))
+        axis.set_major_formatter(lambda seconds, _: f"{seconds / size:g} {unit}")
 
 
 def curve(
@@ -104,7 +110,9 @@ def curve(
     grid = _around(x[:, 0], 1000)
     if x_new is not None:
         grid = np.sort(np.ravel(as_new_inputs(x_new, x[:, :1], schema)))
-    got = np.asarray(predict(post, grid[:, None], with_noise=with_noise)).reshape(2, len(grid), -1)
+    got = np.asarray(predict(post, Table(grid[:, None], schema), with_noise=with_noise)).reshape(
+        2, len(grid), -1
+    )
     ax, several, grid = _axes(ax), bool(schema.outputs), _shown(grid, column)
     for i, (mean, variance) in enumerate(got.transpose(2, 0, 1)):
         own = x[:, -1] == i if several else slice(None)

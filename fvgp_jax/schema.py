@@ -12,8 +12,10 @@ from fvgp_jax.tracing import Array, is_traced
 
 NUMBER, TIME, DURATION = "number", "time", "duration"
 
-# Numbers may stand for times, as seconds. Times this many spans from them suggest another unit.
-_PLAUSIBLE_SPANS = 10
+# Numbers may stand for times, as seconds. What suggests another unit is times this many spans from
+# the data's numbers, or numbers this many times larger or smaller than the data's times.
+_PLAUSIBLE_SPANS, _PLAUSIBLE_FACTOR = 10, 500
+_YEAR = 3e7
 
 
 class Column(NamedTuple):
@@ -91,16 +93,15 @@ class Schema:
             if not _comparable(own, theirs[order[i]], known, x, i):
                 raise ValueError(
                     f"{name} has {theirs[order[i]]} in column {own.name or i!r}, but the data has "
-                    f"{own} there. Give both in the same form."
+                    f"{own} there. Give both in the same form; numbers count as seconds."
                 )
         return x
 
 
-def as_duration(seconds: float, digits: int) -> str:
-    """Seconds in words, such as "7.02 days"."""
+def duration_unit(seconds: float) -> tuple[int, str]:
+    """The seconds in the unit that suits a duration, and its name."""
     units = ((86400, "days"), (3600, "hours"), (60, "minutes"))
-    size, unit = next((pair for pair in units if abs(seconds) >= 2 * pair[0]), (1, "seconds"))
-    return f"{float(f'{seconds / size:.{digits}g}'):g} {unit}"
+    return next((unit for unit in units if abs(seconds) >= 2 * unit[0]), (1, "seconds"))
 
 
 def are_names(labels: Sequence[Hashable]) -> bool:
@@ -123,7 +124,7 @@ def positions(
     """
     if set(wanted) <= set(among) and len(among) <= len(wanted) + spare:
         return [among.index(label) for label in wanted]
-    if are_names(wanted) and are_names(among):
+    if all(any(isinstance(label, str) for label in labels) for labels in (wanted, among)):
         expected, given = (wanted, among) if of_data else (among, wanted)
         raise ValueError(
             f"{name} has the columns {list(given)} but the data has {list(expected)}. "
@@ -135,9 +136,13 @@ def positions(
 def _comparable(own: Column, other: Column, known: Array, x: Array, i: int) -> bool:
     if own.kind == other.kind:  # a time without a zone is UTC, which is seldom meant beside another
         return bool(own.zone) == bool(other.zone) or "UTC" in (own.zone, other.zone)
-    if own.kind != NUMBER or is_traced(known, x) or not len(x):
+    if NUMBER not in (own.kind, other.kind) or is_traced(known, x) or not len(x):
         return NUMBER in (own.kind, other.kind)
-    numbers, times = np.asarray(known)[:, i], np.asarray(x)[:, i]
-    low, high = np.nanmin(numbers), np.nanmax(numbers)
-    reach = _PLAUSIBLE_SPANS * ((high - low) or abs(high))
-    return bool(((times >= low - reach) & (times <= high + reach)).any())
+    old, new = np.asarray(known)[:, i], np.asarray(x)[:, i]
+    low, high = np.nanmin(old), np.nanmax(old)
+    if own.kind == NUMBER:
+        reach = _PLAUSIBLE_SPANS * ((high - low) or abs(high))
+        return bool(((new >= low - reach) & (new <= high + reach)).any())
+    size = max(abs(low), abs(high))
+    least = size / _PLAUSIBLE_FACTOR if own.kind == TIME and size > _YEAR else 0
+    return not ((abs(new) < least) | (abs(new) > (size or np.inf) * _PLAUSIBLE_FACTOR)).all()

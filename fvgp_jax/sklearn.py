@@ -12,7 +12,7 @@ from fvgp_jax.inputs import require_same_order
 from fvgp_jax.model import Model
 from fvgp_jax.posterior import condition, predict
 from fvgp_jax.schema import Schema
-from fvgp_jax.tables import is_table, read
+from fvgp_jax.tables import Table, is_table, read
 from fvgp_jax.training import fit
 
 
@@ -72,17 +72,16 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean at X, (M, D), as (M,); with `return_std`, also a new measurement's, (M,)."""
         check_is_fitted(self)
-        (X, schema), data = _numbers(X, "X"), self.posterior_.data
+        X, schema = _numbers(X, "X")
         X = check_array(X, dtype=np.float64, estimator=self, input_name="X")
         if X.shape[1] != self.n_features_in_:
             raise ValueError(
                 f"X has {X.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{self.n_features_in_} features as input."
             )
-        X = data.schema.aligned(X, schema, "X", data.x)
         with jax.enable_x64(True):
             noisy = self.posterior_.model.noise is not None
-            mean, variance = np.array(predict(self.posterior_, X, with_noise=noisy))
+            mean, variance = np.array(predict(self.posterior_, Table(X, schema), with_noise=noisy))
         return (mean, np.sqrt(variance)) if return_std else mean
 
 

@@ -6,7 +6,7 @@ code is never stale; and it goes on computing that, so old and new values never 
 """
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,9 +15,9 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from fvgp_jax.tracing import Array, PyTree
+from fvgp_jax.tracing import Array, PyTree, is_traced, on_host, replicated
 
-_JITTED = type(jax.jit(abs))
+_JITTED: Any = type(jax.jit(abs))
 
 
 def is_built_in(piece: Any) -> bool:
@@ -79,19 +79,54 @@ class Snapshot:
             leaves = jax.tree.leaves((rows, params))
             return jax.core.eval_jaxpr(self.program, self.constants, *leaves)[0]
 
-        for i in reversed(range(len(inputs))):
-            on_rows = jax.vmap(on_rows, [0 if j == i else None for j in range(len(inputs))])
-        values = on_rows(*(x[:, None] for x in inputs))
-        return values.reshape(len(inputs[0]), -1) if inputs else values
+        return _row_by_row(on_rows, inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         made_with = jax.__version__, jax.enable_x64.value
         return _unpickled, (self.function, self.example, self.digest, *made_with)
 
 
+def _row_by_row(function: Callable[..., Array], inputs: Sequence[Array]) -> Array:
+    """A function of one row of each input, for all their rows: (N1, ...) as two axes."""
+    for i in reversed(range(len(inputs))):
+        function = jax.vmap(function, [0 if j == i else None for j in range(len(inputs))])
+    values = function(*(x[:, None] for x in inputs))
+    return values.reshape(len(inputs[0]), -1) if inputs else values
+
+
+def few_rows(x: Array) -> Array:
+    """The first, the middle and the last row of x, (N, D)."""
+    return on_host(replicated(x))[np.array([0, len(x) // 2, len(x) - 1])]
+
+
+def looks_across_rows(function: Any, inputs: Sequence[Array], params: PyTree) -> bool:
+    """Whether its values on a few rows are seen to differ from those on each row alone.
+
+    Padding, blocks and solvers that pick neighbours would all change such a function's values.
+    """
+    if is_traced(inputs, params) or is_traced(both := _both_ways(function, inputs, params)):
+        return False
+    whole, alone = np.broadcast_arrays(*on_host(both))
+    if not (seen := np.isfinite(whole)).any():
+        return False
+    size = np.abs(whole[seen]).max()
+    # A kernel may add a jitter to the diagonal, and a network may round differently in a batch.
+    slack = 1e-2 * (size if len(inputs) == 2 else np.ptp(whole[seen]) + 1e-3 * size)
+    return not (np.abs(alone - whole)[seen] <= slack).all()
+
+
+@jax.jit(static_argnums=0)
+def _both_ways(function: Any, inputs: Sequence[Array], params: PyTree) -> tuple[Array, Array]:
+    def of(*rows: Array) -> Array:
+        return jax.numpy.asarray(function(*rows, params))
+
+    whole = of(*inputs)
+    return whole.reshape(len(whole) if whole.ndim else 1, -1), _row_by_row(of, inputs)
+
+
 def _uncached(function: Any) -> Any:
     """Without a `jax.jit` of its own, which would keep the values that it first read."""
-    return function.__wrapped__ if isinstance(function, _JITTED) else function
+    return function.__wrapped__ if type(function) is _JITTED else function
 
 
 def _unpickled(function: Any, example: Any, digest: bytes, version: str, x64: bool) -> Snapshot:

@@ -54,14 +54,29 @@ def is_table(value: Any) -> bool:
     return is_dict or dependencies.is_into_dataframe(value)
 
 
+def is_named_column(value: Any) -> bool:
+    """Whether `value` is a series with a name."""
+    series = _series(value)
+    return series is not None and isinstance(series.name, str) and series.name != ""
+
+
 def is_time(value: Any) -> bool:
     """Whether `value` is one time or one duration."""
     return isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64)
 
 
 def _columns_of(value: Any, width: int | None) -> list[tuple[Hashable, Any]] | None:
-    if isinstance(value, jax.Array | float | int | list | tuple):
+    if isinstance(value, jax.Array | float | int):
         return None
+    if isinstance(value, list | tuple):
+        if (row := _labelled_row(value)) and len(row) == width:
+            return list(row.items())
+        if not value or not (first := _labelled_row(value[0])):
+            return None
+        rows = [_labelled_row(row) for row in value]
+        if any(row.keys() != first.keys() for row in rows):
+            raise ValueError(f"not all of its rows have the columns {list(first)}")
+        return [(label, [row[label] for row in rows]) for label in first]
     if isinstance(value, np.ndarray | np.void):
         return [(label, value[label]) for label in value.dtype.names or ()] or None
     if hasattr(value, "toarray"):
@@ -69,7 +84,7 @@ def _columns_of(value: Any, width: int | None) -> list[tuple[Hashable, Any]] | N
     if isinstance(value, Mapping):
         return list(value.items())
     if dependencies.is_pandas_like_series(value) and len(value) == width and width > 1:
-        return list(value.items()) if are_names(list(value.index)) else None  # one row of a frame
+        return list(_labelled_row(value).items()) or None
     if dependencies.is_pandas_like_dataframe(value) and not value.columns.is_unique:
         if are_names(list(value.columns)):
             raise ValueError(f"its columns {list(value.columns)} need different names")
@@ -80,6 +95,16 @@ def _columns_of(value: Any, width: int | None) -> list[tuple[Hashable, Any]] | N
     if not isinstance(frame, nw.DataFrame):
         return None
     return list(zip(frame.columns, frame.iter_columns(), strict=True))
+
+
+def _labelled_row(value: Any) -> Mapping[Hashable, Any]:
+    """A row of a frame, a dict or a named tuple, by name; empty for anything else."""
+    if dependencies.is_pandas_like_series(value):
+        return dict(value.items()) if are_names(list(value.index)) else {}
+    names = getattr(value, "_fields", ())
+    if names and not any(name.startswith("_") for name in names):  # as pandas renames the unnamed
+        return value._asdict()
+    return value if isinstance(value, Mapping) else {}
 
 
 def _joined(columns: list[tuple[Hashable, Any]]) -> Table:
@@ -111,7 +136,9 @@ def _series(value: Any) -> Any:
 
 def _zone_of(value: Any) -> str | None:
     series = _series(value)
-    return None if series is None else getattr(series.dtype, "time_zone", None)
+    if series is None:
+        return getattr(getattr(value, "type", None), "tz", None)  # of a bare pyarrow array
+    return getattr(series.dtype, "time_zone", None)
 
 
 def _as_array(value: Any) -> Array:

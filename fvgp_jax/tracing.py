@@ -93,6 +93,14 @@ def following(tree: T, source: PyTree) -> T:
     return tree if _device_of(source) is None else placed_like(tree, source)
 
 
+def replicated(tree: T) -> T:
+    """Traced arrays whole on each device, where a mesh's explicit axes make sharding their type."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    whole = jax.sharding.PartitionSpec()
+    return jax.tree.map(lambda a: jax.sharding.reshard(a, whole) if is_traced(a) else a, tree)
+
+
 def stack_trees(trees: list[T]) -> T:
     """One tree whose leaves have a new leading axis."""
     trees = on_host(trees)

@@ -41,6 +41,8 @@ def test_summary():
     assert_close(table.standard_error.dropna(), np.diag(np.linalg.inv(-curvature)) ** 0.5, 1e-4)
     assert table.note.tolist() == ["", "", "fixed", "on its lower bound", ""]
     assert "lengthscale[cost in $ or $]" in str(report) and "Converged after" in str(report)
+    with pytest.raises(ValueError, match="that it was fitted with"):
+        fv.summary(fv.Model(), found, fv.Data(X[:, ::-1], Y))
     idle = fv.Data(np.c_[X[:, 0], np.ones(30)], Y)
     assert (
         fv.summary(fv.Model(), fv.fit(fv.Model(), idle), idle)

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import functools
 import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,6 +115,14 @@ def test_a_posterior_never_mixes_old_and_new_values(solver, set_globals):
         assert_close(fv.predict(fv.append(post, DATA), NEW).mean, NEW[:, 0] + twice)
     for fresh in (fv.condition(model, params, DATA), pickle.loads(pickle.dumps(post))):
         assert_close(fv.predict(fresh, NEW).mean, expected_mean(-4, 2))
+
+
+def test_a_wrapper_of_a_built_in_kernel_is_read_afresh(set_globals):
+    model = fv.Model(functools.wraps(kernels.matern32)(lambda *args: stretched(*args)), ramp)
+    for stretch in (1.0, 3.0):
+        set_globals(1.0, stretch)
+        post = fv.condition(model, PARAMS, DATA)
+        assert_close(fv.predict(post, NEW).mean, expected_mean(1, stretch))
 
 
 def test_each_fit_reads_the_functions_afresh(set_globals):
@@ -245,3 +255,33 @@ def test_with_defaults_makes_a_new_kernel():
     assert fv.init_params(fv.Model(), DATA)["variance"] == before
     assert_close(mine(X, X, PARAMS), oracles.matern32(X, X, PARAMS))
     assert pickle.loads(pickle.dumps(kernels.matern32)) is kernels.matern32
+
+
+def test_a_leaf_that_was_replaced_is_conditioned_on_anew():
+    post = jax.jit(fv.condition, static_argnums=0)(fv.Model(), PARAMS, DATA)
+    edited = eqx.tree_at(lambda p: (p.params["variance"], p.data.y), post, (9.0, -Y))
+    expected = oracles.posterior(PARAMS | {"variance": 9.0}, X, -Y, NEW)[0]
+    assert_close(fv.predict(edited, NEW).mean, expected)
+    assert post.current() is post and jax.tree.leaves(jax.tree.map(np.ndim, post))
+
+
+def centred(x, params):
+    return x[:, 0] - x[:, 0].mean()
+
+
+def test_a_function_that_looks_across_rows_is_refused_or_given_whole_inputs():
+    def nugget(size):
+        return lambda a, b, p: kernels.matern32(a, b, p) + size * jnp.eye(len(a), len(b))
+
+    for role, piece in (
+        ("mean", centred),
+        ("features", lambda x, p: x / x.std(axis=0, keepdims=True)),
+        ("kernel", nugget(0.5)),
+    ):
+        for call in (fv.fit, lambda model, data, params: fv.condition(model, params, data)):
+            with pytest.raises(ValueError, match=f"{role} gives a row other values"):
+                call(fv.Model(**{role: piece}), DATA, params=PARAMS)
+    jittered = fv.condition(fv.Model(nugget(1e-6)), PARAMS, DATA)
+    assert_close(jittered.log_likelihood, oracles.log_likelihood(PARAMS, X, Y, 1e-6))
+    expected = oracles.log_likelihood(PARAMS | {"mean": 0}, X, Y - centred(X, None))
+    assert_close(GP(2, X, Y, H, 0.05, gp_mean_function=centred).log_likelihood(H), expected)

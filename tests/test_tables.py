@@ -321,3 +321,41 @@ def test_axes_show_times_and_outputs():
     mean, _ = plot.surface(fv.condition(fv.Model(), TIMED, fv.Data(columns(SECONDS), Y)))
     assert mean.format_xdata(mean.get_xlim()[1]).startswith("2024-03-1")
     matplotlib.pyplot.close("all")
+
+
+def test_numbers_in_another_unit_do_not_pass_for_times():
+    post = fv.condition(fv.Model(), TIMED, fv.Data(columns(SECONDS), Y))
+    for wrong in (NEW * [[1e9, 1]], NEW / [[DAY, 1]], [[2024.2, 0.5]]):
+        with pytest.raises(ValueError, match="has numbers in column 'time'.*seconds"):
+            fv.predict(post, wrong)
+    epoch = columns(np.array([[0.0, 0.5]]))
+    assert_close(GPRegressor(fixed=TIMED).fit(columns(SECONDS), Y).predict(epoch), [0.2])
+    with pytest.raises(ValueError, match="period.* is a time or a duration"):
+        fv.fit(
+            fv.Model(periodic), fv.Data(np.arange(25), Y), fixed={"period": pd.Timedelta(days=7)}
+        )
+
+
+def test_lists_of_named_rows_and_a_series_of_parameters_are_matched_by_name():
+    frame, scales = pd.DataFrame(swapped(NEW)), pd.Series({"load": 0.7, "time": 4.0 * DAY})
+    post = fv.condition(fv.Model(), TIMED | {"lengthscale": scales}, fv.Data(columns(SECONDS), Y))
+    rows = [row for _, row in frame.iterrows()]
+    for new in (rows, frame.to_dict("records"), list(frame.itertuples(index=False))):
+        assert_close(fv.predict(post, new).mean, EXPECTED)
+
+
+def test_the_names_of_outputs_and_coordinates_count_everywhere(outputs):
+    noisy = fv.predict(outputs, X[:3], noise_variance={"Zn": 9, "Cd": 1}).variance
+    assert_close(noisy, fv.predict(outputs, X[:3]).variance + np.array([[1, 9]]))
+    assert fv.append(outputs, fv.Data.from_outputs(FRAME, METALS.Zn)).data.x[-1, -1] == 1
+    line = fv.Data.from_outputs(X[:, 0], METALS)
+    with pytest.raises(ValueError, match="two points or one with its output number"):
+        fv.predict(fv.condition(SEVERAL, fv.init_params(SEVERAL, line), line), [0.5, 1])
+    gp = fvGP(2, 1, 2, FRAME, METALS, np.ones(4), np.tile([[0.0], [5.0]], (25, 1, 1)))
+    with pytest.raises(ValueError, match="value_positions of its own"):
+        gp.update_fvgp_data(FRAME, METALS)
+    stations = fv.Stations.from_samples(X[:, 0].round(), METALS.assign(Zn=5 + X[:, 1]))
+    dist = fv.predict_mixture(fv.fit_mixture(stations, 1, rounds=2), [0.5])
+    assert_close(dist.log_prob(METALS[["Zn", "Cd"]][:1]), dist.log_prob(METALS.to_numpy()[:1]))
+    assert_close(dist.marginal("Zn").mean, dist.mean[:, 1])
+    assert len(list(dist)) == len(list(dist.marginal(0))) == 1

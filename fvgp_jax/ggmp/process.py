@@ -334,12 +334,12 @@ class GGMP(Guarded):
         x = self._points(x_pred)
         means, doubt = _moments(self.gps, x)
         within = np.array([likelihood.variance.mean() for likelihood in self.likelihoods])
-        return Mixture(np.tile(self._weights(), (len(x), 1)), means, doubt + within, doubt)
+        return Mixture(np.tile(self._weights(), (len(means), 1)), means, doubt + within, doubt)
 
-    def _points(self, x_pred: Any) -> np.ndarray:
+    def _points(self, x_pred: Any) -> Table:
         self._require("initGPs")
         with jax.enable_x64(True):
-            return self._current_gps()[0]._points(x_pred)
+            return Table(self._current_gps()[0]._points(x_pred), self._schema)
 
     @locked
     def posterior_mean(self, x_pred: Any) -> np.ndarray:
@@ -366,7 +366,7 @@ class GGMP(Guarded):
         ]
 
 
-def _moments(gps: Sequence[GP], x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _moments(gps: Sequence[GP], x: Any) -> tuple[np.ndarray, np.ndarray]:
     """The posterior means and variances of the component means, both (M, K)."""
     means = [gp.posterior_mean(x)["f(x)"] for gp in gps]
     variances = [gp.posterior_covariance(x, variance_only=True)["v(x)"] for gp in gps]

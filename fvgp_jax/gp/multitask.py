@@ -64,6 +64,12 @@ class fvGP(GP):
                 f"Pass (N, {self.input_space_dim}) and (N, {self.output_num})."
             )
         data = jax.device_get(Data.from_outputs(points, values, noise_variance=variances))
+        if (
+            old is not None
+            and positions is None
+            and not np.isin(old.x[:, -1], range(shape[1])).all()
+        ):
+            raise ValueError("The earlier data had value_positions of its own. Pass them again.")
         if old is not None and old.schema.outputs:
             if positions is None and self.output_dim == 1:
                 data = data.renumbered(old.schema.outputs, "values")

@@ -17,7 +17,7 @@ from fvgp_jax.gp.problem import Problem
 from fvgp_jax.kernels import matern32
 from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import Params
-from fvgp_jax.snapshots import Snapshot, is_built_in, snapshot
+from fvgp_jax.snapshots import Snapshot, few_rows, is_built_in, looks_across_rows, snapshot
 from fvgp_jax.solvers import Exact, dense
 from fvgp_jax.tracing import Array, read_only
 
@@ -200,8 +200,10 @@ class State(Guarded):
         if function is None:
             return None if which else Compiled(name, default_kernel)
         if self._compiles[which]:
-            read = snapshot(function, *[self.x_data[:1]] * (2 - which), self._h)
-            if isinstance(read, Snapshot) or is_built_in(read):
+            rows = [few_rows(self.x_data)] * (2 - which)
+            read = snapshot(function, *(x[:1] for x in rows), self._h)
+            own = isinstance(read, Snapshot) and not looks_across_rows(read, rows, self._h)
+            if own or is_built_in(function):
                 return Compiled(name, read)
         gradient = self._gradients[which]
         if gradient is not None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,14 @@ def map_leaves(convert: Convert, kernel: Kernel, params: Params, columns: Column
     if is_built_in(kernel) and hasattr(kernel, "map_parts"):
         return kernel.map_parts(partial(map_leaves, convert), params, columns)
     return convert(kernel, params, columns)
+
+
+def leaves_of(kernel: Any) -> list[Kernel]:
+    """The parts of a kernel that have no parts."""
+    if not (is_built_in(kernel) and hasattr(kernel, "map_parts")):
+        return [kernel]
+    parts = dict(kernel.terms).values() if hasattr(kernel, "terms") else [kernel.kernel]
+    return [leaf for part in parts for leaf in leaves_of(part)]
 
 
 @dataclass(frozen=True, init=False)

@@ -96,6 +96,7 @@ class Mixture:
 
     def __getitem__(self, index: Any) -> "Mixture":
         """The distributions at some of the locations."""
+        require_index(index, self.weights)
         picked = jax.tree.map(lambda a: a[index], replace(self, lower=None, upper=None))
         lower, upper = (
             jnp.broadcast_to(end, self.weights.shape[:-1])[index] if np.ndim(end) else end
@@ -205,6 +206,12 @@ class Mixture:
             inputs.as_key(key),
             require_draws(count, self.weights.size // self.weights.shape[-1]),
         )
+
+
+def require_index(index: Any, weights: Array) -> None:
+    """Refuse a location that does not exist, for which JAX would give the last one."""
+    if isinstance(index, int | np.integer | np.ndarray):
+        np.broadcast_to(False, weights.shape[:-1])[index]
 
 
 def require_draws(count: Any, width: int) -> int:

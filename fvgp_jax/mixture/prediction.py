@@ -27,7 +27,7 @@ def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:
     variance includes the uncertainty of its mean. At the x of a training station the result is
     that station's own distribution; anywhere else, however close, that of a new station.
     """
-    x = _new_inputs(fitted, x_new)
+    x, fitted = _new_inputs(fitted, x_new), fitted.current()
     parts = map_points(partial(_predict, fitted), x, len(fitted.x), fitted)
     return _distribution(fitted, *parts)
 
@@ -39,6 +39,7 @@ def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> A
     statistic. Rows of `x_new` are drawn independently.
     """
     x, count = _new_inputs(fitted, x_new), inputs.require_count(count, "count")
+    fitted = fitted.current()
     call = f"Drawing {count:,} distributions at {len(x):,} points"
     require_memory(4 * count * len(x) * fitted.gps.centre.size, call, "Draw fewer at a time.")
     keys = jax.random.split(inputs.as_key(key), count)
@@ -57,7 +58,7 @@ def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
 
 def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
     if fitted.centre.shape[-1] > 1:
-        return VectorMixture(*parts)
+        return replace(VectorMixture(*parts), names=fitted.schema.outputs)
     return replace(Mixture(*parts), lower=fitted.lower, upper=fitted.upper)
 
 

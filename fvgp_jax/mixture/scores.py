@@ -15,6 +15,7 @@ from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.padding import capacity, pad_rows
 from fvgp_jax.progress import progress
+from fvgp_jax.tables import Table
 from fvgp_jax.threads import imported
 from fvgp_jax.tracing import Array, on_host, take
 
@@ -49,7 +50,7 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
     stations, size = on_host(stations), len(stations.x)
     if isinstance(predicted, MixtureFit):
         stations = stations.continuing(predicted.schema, predicted.x, "stations")
-        predicted = predict_mixture(predicted, stations.x)
+        predicted = predict_mixture(predicted, Table(stations.x, stations.schema))
     dist = on_host(predicted)
     if (
         dist.weights.shape[:-1] != (size,)
@@ -59,6 +60,8 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
             f"The predicted means have shape {dist.component_means.shape}, but there are {size} "
             f"stations with {stations.coordinates} coordinates."
         )
+    if not stations.valid.all():  # a member of a stack, with its padding
+        return score_mixture(dist[stations.valid], stations.subset(stations.valid))
     count, padded = stations.moments().count, stations.at_capacity()
 
     def mean(cells: Cells, values: Array) -> np.ndarray:

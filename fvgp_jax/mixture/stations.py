@@ -293,13 +293,17 @@ def _build(
     high: np.ndarray,
     weights: np.ndarray,
     schema: Schema,
+    /,
     *,
     lower: Any = None,
     upper: Any = None,
     resolution: Any = None,
     dtype: Any = None,
+    **unknown: Any,
 ) -> Stations:
     """From a long table of observations between `low` and `high`, (T, P), which may be equal."""
+    for name in unknown:
+        raise TypeError(f"{name} is no option here. They are lower, upper, resolution and dtype.")
     dtype = inputs.require_precision(dtype)
     inputs.rounded(Table(low, Schema()), "values", dtype, x=False)
     order = np.lexsort(x.T[::-1])

@@ -1,5 +1,6 @@
 """`VectorMixture`: a predicted distribution of values with P coordinates."""
 
+from dataclasses import field
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
 from fvgp_jax import inputs
-from fvgp_jax.mixture.distribution import Mixture, choose_components, require_draws
-from fvgp_jax.tracing import Array, pytree
+from fvgp_jax.mixture.distribution import Mixture, choose_components, require_draws, require_index
+from fvgp_jax.tables import is_table
+from fvgp_jax.tracing import STATIC, Array, pytree
 
 
 @pytree
@@ -21,15 +23,18 @@ class VectorMixture:
         component_means: (M, K, P).
         component_covariances: (M, K, P, P), with `component_uncertainty` on the diagonal.
         component_uncertainty: (M, K, P), the variances of the component means; None for none.
+        names: Of the coordinates, if the values had any.
     """
 
     weights: Array
     component_means: Array
     component_covariances: Array
     component_uncertainty: Array = None
+    names: tuple[Any, ...] = field(default=(), metadata=STATIC)
 
     def __getitem__(self, index: Any) -> "VectorMixture":
         """The distributions at some of the locations."""
+        require_index(index, self.weights)
         return jax.tree.map(lambda a: a[index], self)
 
     @property
@@ -44,8 +49,12 @@ class VectorMixture:
         total = self.component_covariances + apart[..., :, None] * apart[..., None, :]
         return jnp.einsum("...k,...kpq->...pq", self.weights, total)
 
-    def marginal(self, coordinate: int) -> Mixture:
+    def marginal(self, coordinate: int | str) -> Mixture:
         """The distribution of one coordinate, with its CDF, quantiles and scores."""
+        if isinstance(coordinate, str):
+            if coordinate not in self.names:
+                raise ValueError(f"{coordinate!r} is none of the coordinates {list(self.names)}.")
+            coordinate = self.names.index(coordinate)
         i = range(self.component_means.shape[-1])[coordinate]
         means, doubt = jax.tree.map(
             lambda a: a[..., i], (self.component_means, self.component_uncertainty)
@@ -54,6 +63,7 @@ class VectorMixture:
 
     def log_prob(self, y: Any) -> Array:
         """The log density at y, which broadcasts against (M, P); the result against (M,)."""
+        y = inputs.as_per_output(y, "y", self.names) if self.names and is_table(y) else y
         y, means = inputs.as_floats(y, "y", self.weights.dtype), self.component_means
         if y.shape[-1:] != means.shape[-1:]:
             raise ValueError(f"y has shape {y.shape}; its last axis must be {means.shape[-1]}.")

@@ -126,7 +126,9 @@ def information_gain(post: Posterior, x_new: Any, *, noise_variance: Any = 0.0) 
     """
     now = solved(post)
     x, shape = now.queries(x_new)
-    noise = known_noise(noise_variance, x_new, x, shape) + now.model.noise_at(now.params, x)
+    noise = known_noise(noise_variance, x_new, x, shape, now.data) + now.model.noise_at(
+        now.params, x
+    )
     if not is_traced(noise) and not np.all(noise > 0):
         raise ValueError("Exact measurements teach infinitely much. Pass a noise_variance above 0.")
     return unchecked_gain(covariance(post, x), noise)

@@ -14,10 +14,11 @@ from fvgp_jax.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.data import Data, at_capacity, require_single
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.parameters import Params, as_params
+from fvgp_jax.parameters import Params
 from fvgp_jax.solvers.likelihood import (
     check_problem,
     log_likelihood,
+    read_params,
     require_factorized,
     require_sound,
     solver_of,
@@ -132,7 +133,7 @@ class Prediction(NamedTuple):
 def condition(model: Model, params: Params, data: Data) -> Posterior:
     """The posterior of `model` at fixed `params`, given `data`."""
     checked = check_problem(model, data)
-    params = as_params(params, data.x.dtype)
+    params = read_params(model, params, data)
     snapshot = checked.snapshot(params, data.x)
     state = _condition(snapshot, params, at_capacity(data, params))
     require_factorized(state.usable, checked, params, data)
@@ -166,17 +167,21 @@ def predict(
     block = partial(_predict, model, params, state, with_noise=bool(with_noise))
     prediction = map_points(block, x, solver_of(model).width(len(data.y)), (params, state))
     if noise_variance is not None:
-        known = known_noise(noise_variance, x_new, x, shape)
+        known = known_noise(noise_variance, x_new, x, shape, data)
         prediction = prediction._replace(variance=prediction.variance + known)
     return now.answer(prediction, x, shape)
 
 
-def known_noise(noise_variance: Any, x_new: Any, x: Array, shape: tuple[int, ...]) -> Array:
+def known_noise(
+    noise_variance: Any, x_new: Any, x: Array, shape: tuple[int, ...], data: Data
+) -> Array:
     """The argument `noise_variance`, checked, as one number for each row of x, (M,)."""
     inputs.require_same_order(x_new=x_new, noise_variance=noise_variance)
-    known = inputs.as_floats(noise_variance, "noise_variance", x.dtype)
-    if len(shape) > 1 and known.shape in (shape, shape[1:]):
-        known = namespace(known).broadcast_to(known, shape).ravel()
+    known = noise_variance
+    if len(shape) > 1:
+        known = inputs.as_per_output(known, "noise_variance", data.schema.outputs)
+        if known.shape in (shape, shape[1:]):
+            known = namespace(known).broadcast_to(known, shape).ravel()
     known = inputs.as_per_point(known, "noise_variance", x, x.dtype, scalar=True)
     inputs.require_non_negative(known, "noise_variance")
     return known

@@ -63,9 +63,12 @@ def digest(readings: list[np.ndarray]) -> list[np.ndarray]:
 
 def require_same_readings(saved: list[np.ndarray], readings: list[np.ndarray]) -> None:
     """Refuse readings that differ from the saved digest by more than another machine's rounding."""
-    for before, now in zip(saved, digest(readings), strict=True):
-        slack = np.finfo(before.dtype).eps ** 0.5 * np.abs(before).max()
-        if not np.all(np.abs(now - before) <= slack):
+    for before, now, reading in zip(saved, digest(readings), readings, strict=True):
+        values = np.asarray(reading)[np.isfinite(reading)]
+        # A function may compute in float32. A large offset must not hide how the values vary.
+        rounding = 1e-4 if np.array_equal(values, values.astype(np.float32)) else 1e-11
+        variation = np.ptp(values) * -(-values.size // _GROUPS) if values.size else 0
+        if not np.all(np.abs(now - before) <= rounding * np.abs(before).max() + 1e-4 * variation):
             raise ValueError("they have other values at the data.")
 
 

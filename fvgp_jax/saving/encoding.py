@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.parameters import is_number_list
+from fvgp_jax.parameters import is_number_list, path_name
 from fvgp_jax.saving import checks
 from fvgp_jax.saving.records import FUNCTIONS, GIVEN_AGAIN, RECORDS
 
@@ -69,6 +69,10 @@ class Encoder:
                 if record.readings and any(own_nodes(node)):
                     node["readings"] = self.encode(checks.digest(record.readings(value)))
                 return node
+        for name in (name for name, record in RECORDS.items() if isinstance(value, record.kind)):
+            raise _Foreign(
+                f"A {kind.__name__} cannot be saved, as it is no plain {name}. Pickle it."
+            )
         what = f"An array of {value.dtype}" if is_array else f"A {kind.__name__}"
         raise _Foreign(f"{what} cannot be saved. Convert it to arrays of numbers, lists or dicts.")
 
@@ -80,15 +84,21 @@ class Encoder:
             del self.arrays[arrays:], self._own[own:]
             if field not in GIVEN_AGAIN:
                 raise
-        name, leaves = GIVEN_AGAIN[field], None
+        name, leaves, paths = GIVEN_AGAIN[field], None, None
         mark: Any = id(value) if name in ("args", "gp_init_kwargs") else value
         if name == "params":
-            leaves, mark = jax.tree.flatten(value)
+            (leaves, mark), paths = jax.tree.flatten(value), _paths(value)
         marks = [other for earlier, other, _ in self._own if earlier == name]
         number = next((i for i, other in enumerate(marks) if _same(other, mark)), len(marks))
         if number == len(marks):
             self._own.append((name, mark, value))
-        return {"own": name, "number": number, "leaves": self.encode(leaves)}
+        return {"own": name, "number": number, "leaves": self.encode(leaves), "paths": paths}
+
+
+def _paths(params: Any) -> list[str]:
+    return [
+        path_name("params", path) for path, _ in jax.tree.leaves_with_path(params, is_number_list)
+    ]
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -187,8 +197,8 @@ class Decoder:
         given, leaves = self.each[node["own"]][node["number"]], self.decode(node["leaves"])
         if leaves is None:
             return given
-        structure: Any = jax.tree.structure(given, is_leaf=is_number_list)
-        if structure.num_leaves != len(leaves):
-            message = f"params= has {structure.num_leaves} arrays, but {len(leaves)} were saved."
+        paths, saved = _paths(given), node.get("paths")
+        if len(paths) != len(leaves) or saved not in (None, paths):
+            message = f"params= has the arrays {paths}, but {saved or len(leaves)} were saved."
             raise OwnError(ValueError(message))
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(given, is_number_list), leaves)

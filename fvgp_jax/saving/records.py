@@ -114,7 +114,7 @@ RECORDS = {
         Mixture, "weights component_means component_variances component_uncertainty lower upper"
     ),
     "VectorMixture": _plain(
-        VectorMixture, "weights component_means component_covariances component_uncertainty"
+        VectorMixture, "weights component_means component_covariances component_uncertainty names"
     ),
     "GP": _described(GP),
     "fvGP": _described(fvGP),

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from fvgp_jax.data import Data, at_capacity, require_single
+from fvgp_jax.kernels import Product, Sum
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, as_params, require_finite_params
+from fvgp_jax.parameters import Params, as_params, nested, require_finite_params
 from fvgp_jax.solvers.exact import Exact
 from fvgp_jax.tracing import Array, is_traced, on_host, placed_like
 
@@ -67,6 +68,18 @@ def check_problem(model: Model, data: Data) -> Model:
     return model.with_column_numbers(data.schema, data.x.shape[1])
 
 
+def read_params(model: Model, params: Params, data: Data, name: str = "params") -> Params:
+    """`as_params` for this problem, where a name such as "trend.variance" reaches into a term."""
+    params = as_params(params, data.x.dtype, name, data.parameter)
+    if type(params) is not dict or not any("." in str(key) for key in params):
+        return params
+    kernel: Any = model.kernel
+    while hasattr(kernel, "kernel"):
+        kernel = kernel.kernel
+    terms = dict(kernel.terms) if isinstance(kernel, Sum | Product) else {}
+    return nested(params, lambda key: key.split(".")[0] in terms)
+
+
 def prepare(model: Model, params: Params, data: Data) -> Data:
     """The data with the solver's host step done: for `Vecchia`, the search for neighbours.
 
@@ -82,7 +95,7 @@ def prepared(model: Model, params: Params, data: Data) -> Data:
     model = check_problem(model, data)
     if data.neighbors is not None:
         return data
-    return solver_of(model).prepare(model, as_params(params, data.x.dtype), data)
+    return solver_of(model).prepare(model, read_params(model, params, data), data)
 
 
 def log_likelihood(model: Model, params: Params, data: Data) -> Array:
@@ -93,7 +106,7 @@ def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     is -inf with a zero gradient under a transform, and an exception outside one.
     """
     model = check_problem(model, data)
-    data, params = prepared(model, params, data), as_params(params, data.x.dtype)
+    data, params = prepared(model, params, data), read_params(model, params, data)
     arguments = params, at_capacity(data, params)
     value = compiled_log_likelihood(model, *for_solver(model, arguments))
     require_factorized(on_host(value) > -np.inf, model, params, data)

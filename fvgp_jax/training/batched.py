@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax.tracing import Array, PyTree, take
+from fvgp_jax.tracing import Array, PyTree, replicated, take
 from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Search, minimize, running
 
 _CACHED_ENTRIES = 2**16  # of the covariance matrices that are worked on at once, on a CPU
@@ -17,9 +17,8 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
 
     @search.def_vmap
     def search_many(count: int, batched: PyTree, *args: PyTree) -> tuple[Outcome, Outcome]:
-        return _minimize_many(optimizer, count, tuple(batched), args), Outcome(
-            True, True, True, True
-        )
+        outcomes = _minimize_many(optimizer, count, tuple(batched), replicated(args))
+        return outcomes, Outcome(True, True, True, True)
 
     return search(loss, limits, start)
 

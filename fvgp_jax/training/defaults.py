@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from fvgp_jax.data import Data
-from fvgp_jax.kernels import Product, Sum
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import (
@@ -17,12 +16,14 @@ from fvgp_jax.parameters import (
     defaults_of,
     is_parameter,
     joined,
+    merged,
+    nested,
     require_finite_params,
     starts_of,
 )
-from fvgp_jax.solvers.likelihood import check_problem
-from fvgp_jax.tracing import PyTree, is_traced, namespace, on_host, placed_like
-from fvgp_jax.training.overrides import as_bounds, merged, named, nested, overridden
+from fvgp_jax.solvers.likelihood import check_problem, read_params
+from fvgp_jax.tracing import PyTree, is_traced, namespace, on_host, placed_like, replicated
+from fvgp_jax.training.overrides import as_bounds, named, overridden
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -42,9 +43,7 @@ def resolve(
 ) -> PyTree:
     """A `Parameter` for each entry of the model's params, after the user's overrides."""
     model = check_problem(model, data)
-    dtype = data.x.dtype
-    params, bounds = on_host(as_params(params, dtype)), as_bounds(bounds)
-    params = nested(params, lambda name: name.split(".")[0] in _term_names(model.kernel))
+    params, bounds = on_host(read_params(model, params, data)), as_bounds(bounds, data)
 
     def is_path(name: str) -> bool:  # a parameter of the user's own may have a dot in its name
         return not isinstance(params, dict) or name not in params
@@ -53,7 +52,7 @@ def resolve(
     if isinstance(fixed, dict):
         if any(isinstance(value, bool | np.bool_) for value in jax.tree.leaves(fixed)):
             raise TypeError('fixed takes names, as in ["mean"], or values, as in {"mean": 0.0}.')
-        values = nested(on_host(as_params(fixed, dtype, "fixed")), is_path)
+        values = nested(on_host(read_params(model, fixed, data, "fixed")), is_path)
         params, fixed = merged(params, values), jax.tree.map(lambda _: True, values)
     elif fixed is not None:
         fixed = nested(named(fixed), is_path)
@@ -63,17 +62,11 @@ def resolve(
     return overridden(defaults, params, bounds, fixed)
 
 
-def _term_names(kernel: Any) -> list[str]:
-    while hasattr(kernel, "kernel"):
-        kernel = kernel.kernel
-    return [name for name, _ in kernel.terms] if isinstance(kernel, Sum | Product) else []
-
-
 def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
     if not is_traced(data):  # a user's JAX functions are about to run on it
         data = data.padded(capacity(len(data.y)))
-    data = on_host(data).filled()
+    data = on_host(replicated(data)).filled()
     bounds = bounds if isinstance(bounds, dict) else {}
     raw = Hints(data.x, data.y, data.valid, bounds)
     defaults = defaults_of(model.mean, raw)

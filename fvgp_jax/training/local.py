@@ -12,7 +12,8 @@ from fvgp_jax.data import Data
 from fvgp_jax.inputs import require_count
 from fvgp_jax.limits import require_memory
 from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
+from fvgp_jax.parameters import Params, merged
+from fvgp_jax.solvers.likelihood import check_problem, read_params
 from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
 from fvgp_jax.training import implicit
 from fvgp_jax.training.batched import minimize_batchable
@@ -20,7 +21,6 @@ from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.first_order import Optax
 from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
-from fvgp_jax.training.overrides import merged
 from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Status, minimize
 from fvgp_jax.training.space import Space
 from fvgp_jax.training.subsets import warm_start
@@ -62,7 +62,8 @@ def fit(
     """
     listed = starts if isinstance(starts, list | tuple) and starts else [None]
     count = 1 if listed is starts else require_count(starts, "starts")
-    first, *others = (merged(params, start) for start in listed)
+    params = read_params(check_problem(model, data), params, data)
+    first, *others = (merged(params, read_params(model, s, data, "starts")) for s in listed)
     loss = training_loss(model, data, first, bounds, fixed, log_prior)
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)

@@ -13,16 +13,16 @@ from fvgp_jax.data import Data, require_alike, stack
 from fvgp_jax.devices import Devices, as_devices, shard_rows
 from fvgp_jax.model import Model
 from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import Params, as_params, starts_of
+from fvgp_jax.parameters import Params, as_params, merged, starts_of
 from fvgp_jax.progress import progress
 from fvgp_jax.snapshots import snapshot
-from fvgp_jax.solvers.likelihood import check_problem, prepared, solver_of
+from fvgp_jax.solvers.likelihood import check_problem, prepared, read_params, solver_of
 from fvgp_jax.threads import sharing_cores
 from fvgp_jax.tracing import PyTree, on_host, placed_like, take
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
 from fvgp_jax.training.objective import Fit, LogPrior
-from fvgp_jax.training.overrides import as_bounds, merged
+from fvgp_jax.training.overrides import as_bounds
 from fvgp_jax.training.workers import map_unordered
 
 # In matrix entries for each device: about a second, so that progress shows and Ctrl-C works.
@@ -40,6 +40,7 @@ def fit_many(
 ) -> Fit:
     """`fit` each of B data sets. Every field of the result has the leading axis B, in their order.
 
+    Named columns are matched to the first data set's, whose order the parameters have.
     Sizes may differ. A member that fails has `converged` False, and spoils no other.
 
     Args:
@@ -57,17 +58,19 @@ def fit_many(
         raise ValueError(f"max_memory must be a number of bytes above zero, not {max_memory!r}.")
     dtype, starts = datasets[0].x.dtype, options.get("starts")
     numbers = {
-        "params": as_params(options.pop("params", None), dtype),
-        "bounds": as_bounds(options.pop("bounds", None)),
+        "params": read_params(model, options.pop("params", None), datasets[0]),
+        "bounds": as_bounds(options.pop("bounds", None), datasets[0]),
     }
     if isinstance(starts, list | tuple):
-        numbers["starts"] = [as_params(start, dtype, "starts") for start in options.pop("starts")]
+        numbers["starts"] = [
+            read_params(model, s, datasets[0], "starts") for s in options.pop("starts")
+        ]
     # What is wrong with the overrides can be named only here, outside the transform.
     for start in reversed(numbers.get("starts") or [None]):
         params = merged(numbers["params"], start)
         parameters = resolve(model, datasets[0], params, numbers["bounds"], options.get("fixed"))
     if isinstance(options.get("fixed"), dict):
-        numbers["fixed"] = as_params(options.pop("fixed"), dtype)
+        numbers["fixed"] = read_params(model, options.pop("fixed"), datasets[0])
     first = on_host(as_params(starts_of(parameters), dtype))
     model = model.snapshot(first, datasets[0].x)
     log_prior = options.pop("log_prior", None)

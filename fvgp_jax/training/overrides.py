@@ -1,18 +1,17 @@
 """Lay the user's start values, bounds and frozen names over the defaults, entry by entry."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from fvgp_jax.data import Data
 from fvgp_jax.inputs import as_floats
 from fvgp_jax.parameters import (
     ANY_NAME,
     Bounds,
     Parameter,
-    Params,
     is_number_list,
     is_parameter,
     path_name,
@@ -20,7 +19,7 @@ from fvgp_jax.parameters import (
 from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, on_host
 
 
-def as_bounds(bounds: Any) -> PyTree:
+def as_bounds(bounds: Any, data: Data) -> PyTree:
     """A tree of `Bounds`. A pair of numbers, or an array of pairs (..., 2), is one too."""
 
     def is_range(node: Any) -> bool:
@@ -29,11 +28,11 @@ def as_bounds(bounds: Any) -> PyTree:
     def convert(path: tuple[Any, ...], node: Any) -> Bounds:
         name = path_name("bounds", path)
         if not isinstance(node, Bounds):
-            pairs = on_host(as_floats(node, name))
+            pairs = on_host(data.parameter(node, name))
             if pairs.shape[-1:] != (2,):
                 raise ValueError(f"{name} is {node!r}. Pass Bounds(low, high).")
             node = Bounds(pairs[..., 0], pairs[..., 1])
-        low, high = on_host((as_floats(node.low, name), as_floats(node.high, name)))
+        low, high = on_host((data.parameter(node.low, name), data.parameter(node.high, name)))
         if not is_traced(low, high) and not np.all(low <= high):
             raise ValueError(f"{name} runs from {low} to {high}. The low end must come first.")
         return Bounds(low, high)
@@ -43,13 +42,6 @@ def as_bounds(bounds: Any) -> PyTree:
     return jax.tree.map_with_path(convert, bounds, is_leaf=is_range)
 
 
-def merged(base: Params, extra: Params) -> Params:
-    """`base` with the entries that `extra` names replaced, at any depth of dicts."""
-    if isinstance(base, dict) and isinstance(extra, dict):
-        return base | {name: merged(base.get(name), value) for name, value in extra.items()}
-    return base if extra is None else extra
-
-
 def named(fixed: Any) -> dict[str, bool]:
     """One name or several, as a dict that ends in True."""
     names = [fixed] if isinstance(fixed, str) else list(fixed)
@@ -57,19 +49,6 @@ def named(fixed: Any) -> dict[str, bool]:
         if not isinstance(name, str):
             raise TypeError(f"fixed takes names, or a dict of names and values, not {name!r}.")
     return dict.fromkeys(names, True)
-
-
-def nested(tree: PyTree, is_path: Callable[[str], bool]) -> PyTree:
-    """A dict whose keys such as "trend.variance" become nested dicts, where `is_path` says so."""
-    if type(tree) is not dict:
-        return tree
-    result: PyTree = {}
-    for name, branch in tree.items():
-        dotted = isinstance(name, str) and "." in name and is_path(name)
-        for key in reversed(name.split(".")) if dotted else [name]:
-            branch = {key: branch}
-        result = merged(result, branch)
-    return result
 
 
 def overridden(default: Any, start: Any, bounds: Any, fixed: Any, *, path: str = "") -> PyTree:

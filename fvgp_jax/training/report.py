@@ -16,7 +16,7 @@ from fvgp_jax.data import Data
 from fvgp_jax.kernels.composed import map_leaves
 from fvgp_jax.model import Model
 from fvgp_jax.parameters import Bounds, Params
-from fvgp_jax.schema import DURATION, NUMBER, TIME, Column, are_names, as_duration
+from fvgp_jax.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
 from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
@@ -60,7 +60,7 @@ class Summary:
 
 
 def _cells(row: Row) -> tuple[str, str, str, str]:
-    show = _number if row.time is None else as_duration
+    show = _number if row.time is None else _duration
     error = "" if np.isnan(row.standard_error) else show(row.standard_error, 2)
     if isinstance(row.time, datetime.datetime):
         return row.name, row.time.isoformat(" ", "seconds"), error, row.note
@@ -69,6 +69,11 @@ def _cells(row: Row) -> tuple[str, str, str, str]:
 
 def _number(value: float, digits: int) -> str:
     return f"{value:.{digits}g}"
+
+
+def _duration(seconds: float, digits: int) -> str:
+    size, unit = duration_unit(seconds)
+    return f"{float(_number(seconds / size, digits)):g} {unit}"
 
 
 def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None = None) -> Summary:
@@ -83,6 +88,13 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
+    if loss.objective.data.neighbors is None:  # else the neighbours, and so the value, may differ
+        value = -loss.with_gradient(0 * space.start)[0] - loss.objective.prior(found.params)
+        if not np.isclose(value, found.log_likelihood, rtol=1e-3, atol=0.1):
+            raise ValueError(
+                f"found has a log-likelihood of {found.log_likelihood:.1f}, but {value:.1f} with "
+                "this model and data. Pass those that it was fitted with, in their column order."
+            )
     notes = np.select(
         [limits.lower == limits.upper, limits.lower > -1e-6, limits.upper < 1e-6],
         ["fixed", "on its lower bound", "on its upper bound"],

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+from collections import namedtuple
 from pathlib import Path
 from typing import NamedTuple
 
@@ -294,3 +295,16 @@ def test_only_what_the_header_names_is_read(tmp_path):
     rewritten(path, lambda members: members | {"0.npy": members["unused.npy"]})
     with pytest.raises(ValueError, match="inflates"):
         fv.load(path)
+
+
+def test_a_large_offset_or_another_order_of_fields_hides_no_wrong_argument(tmp_path):
+    def line(slope):
+        return lambda x, params: 1e9 + slope * x[:, 0]
+
+    fv.save(path := tmp_path / "file", fv.condition(fv.Model(mean=line(1)), PARAMS, fv.Data(X, Y)))
+    assert fv.load(path, mean=line(1)).data.y.tolist() == Y.tolist()
+    with pytest.raises(ValueError, match="the same functions"):
+        fv.load(path, mean=line(2))
+    fv.save(path, fv.Samples(namedtuple("Own", "a b")(X, Y), None, None, None))
+    with pytest.raises(ValueError, match=r"params= has the arrays \['params.b', 'params.a'\]"):
+        fv.load(path, params=namedtuple("Own", "b a")(0, 0))

@@ -194,3 +194,16 @@ def test_devices_inside_a_users_mesh(kind, lone):
             assert_close(found.log_likelihood, lone[[0, 0]], 1e-4)
         with pytest.raises(ValueError, match="set_mesh"):
             fv.fit_many(MODEL, [data], devices=jax.devices()[:1])
+
+
+def test_arrays_that_are_sharded_over_explicit_axes(lone):
+    def pipeline(data):
+        found = fv.fit(MODEL, data)
+        return found.log_likelihood, fv.condition(MODEL, PARAMS, data)
+
+    x, y = MEMBERS[0].x, MEMBERS[0].y
+    with jax.set_mesh(jax.make_mesh((2,), ("mine",), (jax.sharding.AxisType.Explicit,))):
+        batch, data = jax.device_put((BATCH, MEMBERS[0]), jax.P("mine"))
+        assert_close(np.asarray(jax.jit(jax.vmap(pipeline))(batch)[0]), lone[[0, 3]], 1e-4)
+        got = jax.jit(lambda d: fv.predict(fv.condition(MODEL, PARAMS, d), d.x).mean)(data)
+    assert_close(got, oracles.posterior(PARAMS, x, y, x)[0])

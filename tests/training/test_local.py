@@ -257,6 +257,10 @@ def test_dotted_names_reach_into_terms():
     found = fv.fit(model, DATA, params={"slow.variance": 5.5}, **options)
     assert found.params["fast"]["lengthscale"].tolist() == [0.1, 0.2]
     assert found.bounds.low["slow"]["variance"] == 5 <= found.params["slow"]["variance"] <= 6
+    starts, frozen = [{"slow": {"variance": 7}}], ["slow.variance"]
+    again = fv.fit(model, DATA, params={"slow.variance": 3}, starts=starts, fixed=frozen).params
+    assert again["slow"]["variance"] == 7
+    assert fv.condition(model, again | {"slow.variance": 2}, DATA).params["slow"]["variance"] == 2
     own = fv.Model(mean=lambda x, p: p["layer.bias"])
     assert (
         fv.fit(own, DATA, params={"layer.bias": 3}, fixed=["layer.bias"]).params["layer.bias"] == 3
