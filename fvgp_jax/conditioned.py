@@ -74,15 +74,20 @@ class Conditioned:
             memo = vars(self)["_memo"] = _Memo(read_only(leaves), structure, successor=successor)
         return self if memo.successor is None else memo.successor
 
+    def parts(self) -> tuple[Self, Model, Any]:
+        """The `current` object, its `snapshot` and its `state`."""
+        now = self.current()
+        return now, vars(now)["_memo"].snapshot, vars(now)["_memo"].state
+
     @property
     def snapshot(self) -> Model:
         """The model as its functions were when the data was factorised."""
-        return vars(self.current())["_memo"].snapshot
+        return self.parts()[1]
 
     @property
     def state(self) -> Any:
         """The solver's factorisation."""
-        return vars(self.current())["_memo"].state
+        return self.parts()[2]
 
     __getstate__, __setstate__ = as_numpy_state, from_numpy_state
 

@@ -44,7 +44,7 @@ def as_floats(value: Any, name: str, dtype: Any = np.float64) -> Array:
 
     JAX arrays stay where they are. Anything else becomes a NumPy copy.
     """
-    return _cast(read(value, name).values, dtype)
+    return _cast(np.array(value) if type(value) is float else read(value, name).values, dtype)
 
 
 def as_table(value: Any, name: str, width: int | None = None) -> Table:
@@ -59,6 +59,8 @@ def as_table(value: Any, name: str, width: int | None = None) -> Table:
 def rounded(table: Table, name: str, dtype: Any, valid: Array = None, *, x: bool = True) -> Array:
     """The locations, or without `x` the values, in `dtype`; unless an offset would blur them."""
     array = _cast(table.values, dtype)
+    if dtype != np.float32 and not table.schema.columns:
+        return array
     columns = table.schema.of_width(array.shape[1])
     at_risk = [i for i, column in enumerate(columns) if dtype == np.float32 or column.kind == TIME]
     for i in () if not at_risk or is_traced(array, valid) else at_risk:
@@ -119,9 +121,9 @@ def as_queries(x: Any, known: Array, schema: Schema) -> tuple[Array, tuple[int, 
     """
     name, width, count = "x_new", known.shape[1], len(schema.outputs)
     table = read(x, name, width)
-    numbered = table.values.shape[1:] == (width,)
-    numbered &= any(column.kind == NUMBER for column in table.schema.of_width(width))
-    if count and numbered and width == 2 and read(x, name).values.ndim == 1:
+    numbered = count and table.values.shape[1:] == (width,)
+    numbered = numbered and any(column.kind == NUMBER for column in table.schema.of_width(width))
+    if numbered and width == 2 and read(x, name).values.ndim == 1:
         raise ValueError(
             "x_new has two numbers, which could be two points or one with its output number. Pass "
             "a column, (M, 1), for all the outputs; or rows [x, output number], (M, 2)."

@@ -30,6 +30,8 @@ def read(value: Any, name: str, width: int | None = None) -> Table:
     JAX arrays stay as they are. Anything else becomes a float64 NumPy copy, so that the caller's
     later edits cannot reach it. A vector of `width` > 1 entries is one row, (1, width).
     """
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.shape != (width,):
+        return Table(value.astype(np.float64), _PLAIN)  # the usual case, without the search below
     if isinstance(value, Table):
         return value
     try:

@@ -98,6 +98,18 @@ def test_appending_equals_starting_over_for_a_kernel_of_all_its_inputs():
     assert_close(gp.posterior_mean(NEW[:3])["f(x)"], expected)
 
 
+def test_appending_notices_a_change_at_a_single_point():
+    def kernel(x1, x2, h, gp):
+        at = (x1[:, :1] == gp.args) & (x2[:, 0] == gp.args)
+        return gp.default_kernel(x1, x2, h) + at
+
+    gp = GP(2, X[:19], Y[:19], H, 0.05, gp_kernel_function=kernel, args=np.nan)
+    gp.args = X[1, 0]
+    gp.update_gp_data(X[19], Y[19], 0.05, append=True)
+    expected = oracles.posterior(PARAMS | {"mean": Y.mean()}, X, Y, NEW, np.arange(20) == 1)[0]
+    assert_close(gp.posterior_mean(NEW)["f(x)"], expected)
+
+
 @pytest.mark.parametrize("solver", [None, fv.Vecchia(19)])
 def test_a_posterior_never_mixes_old_and_new_values(solver, set_globals):
     model, params = (

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +42,31 @@ def _extend(
 
 def _noise_level(x: Array, params: Params) -> Array:
     return params["noise"]
+
+
+def spread_rows(size: int) -> np.ndarray:
+    """The numbers of up to eight rows that stand for all."""
+    return np.arange(0, size, -(-size // 8))
+
+
+class Entries(NamedTuple):
+    """A few rows of a host kernel's matrix, and its diagonal.
+
+    Such a kernel may have changed, or may depend on all its inputs at once, as by adding an
+    identity matrix. Then these entries of the whole matrix are not those that its parts give.
+    """
+
+    rows: np.ndarray
+    values: np.ndarray  # (rows + 1, N)
+
+    @staticmethod
+    def of(matrix: np.ndarray) -> "Entries":
+        rows = spread_rows(len(matrix))
+        return Entries(rows, np.vstack([matrix[rows], matrix.diagonal()]))
+
+    def continues(self, old: "Entries") -> bool:
+        """Whether these entries, for more points, begin with the old ones, to rounding."""
+        return np.allclose(self.values[:, : old.values.shape[1]], old.values, rtol=1e-12, atol=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,11 +116,17 @@ class Problem:
         more = dense.System((cross[:, new],), noise, residual[new], data.valid[new])
         return _extend(dense.enlarged(factor, size), residual, cross, more, start)
 
+    def entries(self, h: Array, rows: np.ndarray) -> Entries:
+        """Those rows of the kernel's matrix, and its diagonal, in O(N)."""
+        x = self.data.x
+        chosen = self.kernel.value((x[rows], x), h, (len(rows), len(x)))
+        return Entries(rows, np.vstack([chosen, self.kernel.diagonal(x, h, len(x))]))
+
     def probe(self, h: Array) -> np.ndarray:
         """What the host functions return now: the mean, and a few rows of the kernel's matrix."""
         x, parts = self.data.x, [np.zeros(0)]
         if isinstance(self.kernel, OnHost):
-            rows = x[:: -(-len(x) // 8)]
+            rows = x[spread_rows(len(x))]
             parts.append(self.kernel.value((rows, x), h, (len(rows), len(x))).ravel())
         if isinstance(self.mean, OnHost):
             parts.append(self.mean_at(x, h, len(x)))

@@ -13,7 +13,7 @@ from fvgp_jax.gp.callbacks import Compiled, OnHost, takes, traces
 from fvgp_jax.gp.guards import Guarded, locked, scoped
 from fvgp_jax.gp.observations import Observations, given_data
 from fvgp_jax.gp.porting import refusing_4x
-from fvgp_jax.gp.problem import Problem
+from fvgp_jax.gp.problem import Entries, Problem, spread_rows
 from fvgp_jax.kernels import matern32
 from fvgp_jax.padding import capacity
 from fvgp_jax.parameters import Params
@@ -169,17 +169,22 @@ class State(Guarded):
     def _extend(self, old: Observations, cache: dict[str, Any]) -> bool:
         """Carry a factorisation over to a few more points, if it still holds; say if it did."""
         size, problem = len(old.data.y), self._problem()
-        # A host kernel may depend on all of its inputs at once, so its old entries may not hold.
         if (
-            "factor" in cache
-            and isinstance(problem.kernel, Compiled)
-            and problem.kernel == cache["problem"].kernel
-            and self.point_number - size <= size // 8
-            and np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
+            "factor" not in cache
+            or self.point_number - size > size // 8
+            or not np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
         ):
+            return False
+        entries = cache["entries"]
+        if entries is None:
+            unchanged = problem.kernel == cache["problem"].kernel
+        else:
+            entries = problem.entries(self._h, entries.rows)
+            unchanged = entries.continues(cache["entries"])
+        if unchanged:
             factor = problem.extended(cache["factor"], size, self._params())
             if float(factor.log_likelihood) > -np.inf:
-                self._cache.update(factor=factor, probe=problem.probe(self._h))
+                self._cache.update(factor=factor, probe=problem.probe(self._h), entries=entries)
                 return True
         return False
 
@@ -226,8 +231,10 @@ class State(Guarded):
         problem, cache = self._problem(), self._cache
         probe = problem.probe(self._h)
         if "factor" not in cache or not np.array_equal(probe, cache["probe"]):
-            factor = problem.factor(problem.system(self._params()), self._h)
-            cache.update(factor=factor, probe=probe)
+            system, entries = problem.system(self._params()), None
+            if isinstance(problem.kernel, OnHost):
+                entries = Entries.of(system.strips[0][: self.point_number, : self.point_number])
+            cache.update(factor=problem.factor(system, self._h), probe=probe, entries=entries)
         return cache["factor"]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -243,7 +250,7 @@ class State(Guarded):
     def readings(self) -> list[np.ndarray]:
         """Values of the user's own kernel and mean, by which `load` knows them again."""
         problem, x, h = self._problem(), self.x_data, self._h
-        rows, readings = x[:: -(-len(x) // 8)], []
+        rows, readings = x[spread_rows(len(x))], []
         if self._function(0) is not None:
             shape = len(rows), len(x)
             readings += [np.asarray(problem.kernel.value((rows, x), h, shape)).sum(axis=0)]

@@ -99,8 +99,8 @@ def solved(post: Posterior) -> Solved:
             f"post must come from condition(model, params, data), not be a {type(post).__name__}."
         )
     require_single(post.data)
-    post = post.current()
-    return Solved(post.snapshot, post.params, post.state, post.data)
+    post, snapshot, state = post.parts()
+    return Solved(snapshot, post.params, state, post.data)
 
 
 def require_finite_at(values: PyTree, model: Model, params: Params, x: Array) -> None:

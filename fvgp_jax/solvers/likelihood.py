@@ -106,7 +106,9 @@ def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     is -inf with a zero gradient under a transform, and an exception outside one.
     """
     model = check_problem(model, data)
-    data, params = prepared(model, params, data), read_params(model, params, data)
+    params = read_params(model, params, data)
+    if data.neighbors is None:
+        data = solver_of(model).prepare(model, params, data)
     arguments = params, at_capacity(data, params)
     value = compiled_log_likelihood(model, *for_solver(model, arguments))
     require_factorized(on_host(value) > -np.inf, model, params, data)

@@ -62,8 +62,7 @@ class LBFGS:
         )
 
     def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
-        first = not is_traced(search.steps) and search.steps == 0
-        with _compiling(search) if first else contextlib.nullcontext():
+        with _compiling(search.point):
             value, gradient = on_host(loss.with_gradient(search.trial))
         with np.errstate(all="ignore"):  # failed trials are infinite, and are never selected
             return advance(search, value, gradient, limits)
@@ -140,9 +139,15 @@ def _precondition(
     return scaled, _Curvature(state.count, *state[3:])
 
 
-def _compiling(search: Search) -> contextlib.AbstractContextManager[None]:
-    """Compile optax's part on another core, while the likelihood is compiled."""
+_compiled: set[tuple[int, np.dtype]] = set()
+
+
+def _compiling(point: Array) -> contextlib.AbstractContextManager[None]:
+    """The first time, compile optax's part on another core, while the likelihood is compiled."""
+    if (len(point), point.dtype) in _compiled or is_traced(point):
+        return contextlib.nullcontext()
     imported("optax")
-    zeros = np.zeros(search.point.shape, search.point.dtype)
+    _compiled.add((len(point), point.dtype))
+    zeros = np.zeros(point.shape, point.dtype)
     arguments = _Curvature.unknown(zeros), zeros, zeros, zeros, np.True_
     return in_background(partial(_precondition, *arguments))
