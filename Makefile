@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The tests are mostly compilation, and a quarter of that is LLVM's optimiser. `XLA=` keeps it on.
+XLA ?= --xla_backend_optimization_level=0
 BIN := $(abspath $(VENV))/bin
 
 .PHONY: demo test docs wheel
@@ -11,7 +13,7 @@ test: $(VENV)/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadfile
+	OPENBLAS_NUM_THREADS=1 XLA_FLAGS=$(XLA) $(BIN)/pytest -n 2 --dist loadfile
 
 # Build the manual, and run the notebooks without changing them.
 docs: $(VENV)/docs.installed
