@@ -290,9 +290,9 @@ def test_a_function_that_looks_across_rows_is_refused_or_given_whole_inputs():
         ("features", lambda x, p: x / x.std(axis=0, keepdims=True)),
         ("kernel", nugget(0.5)),
     ):
-        for call in (fv.fit, lambda model, data, params: fv.condition(model, params, data)):
+        for call in (fv.fit, fv.condition, fv.log_likelihood):
             with pytest.raises(ValueError, match=f"{role} gives a row other values"):
-                call(fv.Model(**{role: piece}), DATA, params=PARAMS)
+                call(fv.Model(**{role: piece}), data=DATA, params=PARAMS)
     jittered = fv.condition(fv.Model(nugget(1e-6)), PARAMS, DATA)
     assert_close(jittered.log_likelihood, oracles.log_likelihood(PARAMS, X, Y, 1e-6))
     expected = oracles.log_likelihood(PARAMS | {"mean": 0}, X, Y - centred(X, None))

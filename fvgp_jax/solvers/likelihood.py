@@ -1,5 +1,6 @@
 """The log marginal likelihood, and what a solver must provide."""
 
+from collections import deque
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -14,6 +15,9 @@ from fvgp_jax.solvers.exact import Exact
 from fvgp_jax.tracing import Array, is_traced, on_host, placed_like
 
 T = TypeVar("T")
+
+# The latest models that `log_likelihood` has checked: a check takes as long as twenty small calls.
+_row_by_row: deque[Model] = deque(maxlen=16)
 
 
 class Solver(Protocol):
@@ -107,6 +111,9 @@ def log_likelihood(model: Model, params: Params, data: Data) -> Array:
     """
     model = check_problem(model, data)
     params = read_params(model, params, data)
+    if model not in tuple(_row_by_row) and not is_traced(params, data):
+        model.snapshot(params, data.x)  # refuses a function that the padding would change
+        _row_by_row.append(model)
     if data.neighbors is None:
         data = solver_of(model).prepare(model, params, data)
     arguments = params, at_capacity(data, params)
