@@ -81,7 +81,7 @@ def fit_many(
 
     lengths = np.array([len(data.y) for data in datasets])
     one_stream = devices or client or jax.default_backend() != "cpu"
-    fitting = max_memory // _memory(model, lengths.max())
+    fitting = max_memory / _memory(model, lengths.max())
     threads = 1 if one_stream else int(np.clip(fitting, 1, os.cpu_count() or 1))
     chunks, sizes = zip(
         *_chunks(model, lengths, max_memory / threads, len(devices or [None])), strict=True
@@ -117,7 +117,7 @@ def _chunks(
         # Smaller members fill the devices that would stand idle.
         members, waiting = np.split(waiting, [-(-alike // devices) * devices])
         rows = int(-(-sizes[members].max() // 8) * 8)
-        most = min(_WORK_PER_CHUNK * devices // rows**2, max_memory // _memory(model, rows))
+        most = min(_WORK_PER_CHUNK * devices // rows**2, max_memory / _memory(model, rows))
         most = max(int(most) // devices, 1) * devices
         count = max(-(-len(members) // most), 1 + (len(members) > 64))  # work for a second core
         for chunk in np.resize(members, (count, -(-len(members) // count))):

@@ -167,7 +167,7 @@ def test_fit_many_gives_every_device_a_member_and_bounds_all_threads_together(mo
     with pytest.raises(KeyboardInterrupt):
         fv.fit_many(MODEL, large, devices=jax.devices())
     assert chunks == [(2, 1504), (2, 1104)]
-    for members, max_memory in ((large, 2e8), (large, 1e9), (MEMBERS * 99, 1e6)):
+    for members, max_memory in ((large, 2e8), (large, 1e9), (large, np.inf), (MEMBERS * 99, 1e6)):
         with pytest.raises(KeyboardInterrupt):
             fv.fit_many(MODEL, members, max_memory=max_memory)
         assert threads[0] * max(64 * count * size**2 for count, size in chunks) <= max_memory
