@@ -22,7 +22,8 @@ DIST = fv.Mixture(np.ones((99, 1)), np.zeros((99, 1)), np.ones((99, 1)))
 
 def ggmp(size, **options):
     hps = hyperparameters([1], [[0, 1]], [[1, 1, 1, 0]], [[[0, 1]] * 4])
-    return GGMP(MANY[:size], [([0, 1], [1, 1])] * size, hps_obj=hps, likelihood_terms=1, **options)
+    model = GGMP(MANY[:size], [([0, 1], [1, 1])] * size, hps_obj=hps, likelihood_terms=1, **options)
+    return model.initLikelihoods([VALUES[:size]])
 
 
 CALLS = [
@@ -72,7 +73,7 @@ def test_the_advice_can_be_followed():
     with pytest.raises(ValueError, match="gp_init_kwargs") as refusal:
         ggmp(12_000)
     enough = fv.Exact(int(re.search(r"max_points=(\d+)", str(refusal.value))[1]))
-    assert ggmp(12_000, gp_init_kwargs={"solver": enough}).len_data == 12_000
+    assert ggmp(12_000, gp_init_kwargs={"solver": enough})[0].dim == 12_000
     with pytest.raises(TypeError, match="functional API"):
         GP(2, X, Y, H, solver=fv.Vecchia())
 

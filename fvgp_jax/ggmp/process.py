@@ -92,7 +92,6 @@ class GGMP(Guarded):
         for name in self.gp_init_kwargs.keys() - _GP_OPTIONS:
             raise TypeError(f"gp_init_kwargs has {name!r}, which is not one of {_GP_OPTIONS}.")
         gpu_names(gp_device_ids)
-        self._require_room(gp_eval_parallel)
         self.gp_device_ids, self.gp_eval_parallel = gp_device_ids, gp_eval_parallel
         self.station_means = np.array([mass @ grid for grid, mass in self._masses])
         apart = zip(self._masses, self.station_means, strict=True)
@@ -102,9 +101,10 @@ class GGMP(Guarded):
         self.gps: list[GP] = []
         self._followed: list[np.ndarray] = []  # the moments of the likelihoods that the GPs have
 
-    def _require_room(self, parallel: bool) -> None:
+    def _require_room(self) -> None:
+        """At the first step that does work, and not in the constructor, which `load` calls too."""
         count, size = self.likelihood_terms, self.len_data
-        numbers = (5 + count * (6 if parallel else 3)) * size**2
+        numbers = (5 + count * (6 if self.gp_eval_parallel else 3)) * size**2
         enough = points_for(8 * numbers)
         advice = (
             "fit_mixture takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
@@ -192,6 +192,7 @@ class GGMP(Guarded):
                 given, are the standard deviation of each station.
             weights: (K,); uniform by default. That fit holds to them only if they are given.
         """
+        self._require_room()
         size, shape, given = self.likelihood_terms, (self.len_data,), weights is not None
         weights = (
             np.full(size, 1 / size) if weights is None else as_array(weights, "weights", (size,))
