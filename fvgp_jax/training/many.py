@@ -81,7 +81,7 @@ def fit_many(
 
     lengths = np.array([len(data.y) for data in datasets])
     one_stream = devices or client or jax.default_backend() != "cpu"
-    fitting = max_memory / _memory(model, lengths.max())
+    fitting = max_memory / _memory(model, int(lengths.max()))
     threads = 1 if one_stream else int(np.clip(fitting, 1, os.cpu_count() or 1))
     chunks, sizes = zip(
         *_chunks(model, lengths, max_memory / threads, len(devices or [None])), strict=True
@@ -103,7 +103,7 @@ def fit_many(
 
 def _memory(model: Model, rows: int) -> float:
     """The bytes that one member needs: under vmap, XLA keeps more than for a lone gradient."""
-    return 1.6 * solver_of(model).memory(int(rows))[0]
+    return 1.6 * solver_of(model).memory(rows)[0]
 
 
 def _chunks(
