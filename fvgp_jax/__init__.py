@@ -1,24 +1,8 @@
 """Gaussian processes, and Gaussian mixtures of them, as pure JAX functions."""
 
 from fvgp_jax import kernels, means, noise
-from fvgp_jax.data import Data, stack
-from fvgp_jax.mixture import (
-    Mixture,
-    MixtureFit,
-    Scores,
-    Stations,
-    VectorMixture,
-    cross_validate,
-    fit_mixture,
-    histogram_kl,
-    predict_mixture,
-    sample_mixtures,
-    score_mixture,
-    wasserstein,
-)
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds, Hints, Parameter, with_defaults
-from fvgp_jax.posterior import (
+from fvgp_jax.data.data import Data, stack
+from fvgp_jax.inference import (
     FunctionDraw,
     Posterior,
     Prediction,
@@ -36,6 +20,23 @@ from fvgp_jax.posterior import (
     sample,
     sample_function,
 )
+from fvgp_jax.mixture import (
+    Mixture,
+    MixtureFit,
+    Scores,
+    Stations,
+    VectorMixture,
+    cross_validate,
+    fit_mixture,
+    histogram_kl,
+    predict_mixture,
+    sample_mixtures,
+    score_mixture,
+    wasserstein,
+)
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.hints import Hints, with_defaults
+from fvgp_jax.parameters.ranges import Bounds, Parameter
 from fvgp_jax.saving import load, save
 from fvgp_jax.solvers import Exact, Vecchia, log_likelihood, prepare
 from fvgp_jax.training import (

@@ -2,16 +2,11 @@
 
 from dataclasses import dataclass
 
-from fvgp_jax.parameters import (
-    Defaults,
-    Hints,
-    Parameter,
-    Params,
-    of_output,
-    per_column,
-    with_defaults,
-)
-from fvgp_jax.tracing import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax.parameters.columns import of_output, per_column
+from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
+from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.trees import Params
 
 
 @with_defaults(lambda hints: {})

@@ -13,11 +13,13 @@ from numpyro.distributions import Distribution, Normal, biject_to, constraints, 
 from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.util import validate_sample
 
-from fvgp_jax import inputs
-from fvgp_jax.data import Data
+from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.pytrees import take
+from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
 from fvgp_jax.mixture import Mixture, VectorMixture
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, require_finite_params
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.trees import Params, require_finite_params
 from fvgp_jax.solvers import Exact, dense, solver_of
 from fvgp_jax.solvers.exact import system
 from fvgp_jax.solvers.likelihood import (
@@ -28,7 +30,6 @@ from fvgp_jax.solvers.likelihood import (
     read_params,
     require_sound,
 )
-from fvgp_jax.tracing import Array, is_traced, take
 
 
 def _as_layout(x: Any, noise_variance: Any) -> Data:

@@ -8,14 +8,14 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
-from fvgp_jax.inputs import as_floats, as_new_inputs, require_same_order
+from fvgp_jax._base.arrays import on_host
+from fvgp_jax.data.inputs import as_floats, as_new_inputs, require_same_order
+from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
+from fvgp_jax.data.tables import Table
+from fvgp_jax.inference import Posterior, predict
+from fvgp_jax.inference.prediction import solved
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
-from fvgp_jax.posterior import Posterior, predict
-from fvgp_jax.posterior.prediction import solved
-from fvgp_jax.schema import DURATION, TIME, Column, duration_unit
-from fvgp_jax.tables import Table
-from fvgp_jax.tracing import on_host
 from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
 

@@ -7,12 +7,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y
 
-from fvgp_jax.data import Data
-from fvgp_jax.inputs import require_same_order
-from fvgp_jax.model import Model
-from fvgp_jax.posterior import condition, predict
-from fvgp_jax.schema import Schema
-from fvgp_jax.tables import Table, is_table, read
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.inputs import require_same_order
+from fvgp_jax.data.schema import Schema
+from fvgp_jax.data.tables import Table, is_table, read
+from fvgp_jax.inference import condition, predict
+from fvgp_jax.model.model import Model
 from fvgp_jax.training import fit
 
 

@@ -9,15 +9,13 @@ from fvgp_jax.demo import flights
 
 ROOT = Path(fv.__file__).parent
 LAYERS = [
-    {"tracing", "threads", "limits"},
-    {"padding", "progress", "schema", "snapshots"},
-    {"tables"},
-    {"inputs"},
-    {"blocks", "parameters"},
-    {"devices", "data", "kernels", "means", "noise"},
+    {"_base"},
+    {"data"},
+    {"parameters"},
+    {"optimize", "kernels", "means", "noise"},
     {"model"},
-    {"solvers", "conditioned"},
-    {"posterior"},
+    {"solvers"},
+    {"inference"},
     {"training"},
     {"mixture"},
 ]  # everything else is a shell, above these

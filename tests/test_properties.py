@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from oracles import PARAMS, assert_close, compilations, flat
 
 import fvgp_jax as fv
+from fvgp_jax._base.padding import capacity
 from fvgp_jax.gp import GP
-from fvgp_jax.padding import capacity
 
 MODEL, NEW = fv.Model(), oracles.problem(4, seed=99)[0]
 seeded = settings(max_examples=20, derandomize=True, deadline=None, database=None)

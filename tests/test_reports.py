@@ -17,7 +17,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import fvgp_jax as fv
 from fvgp_jax import plot
-from fvgp_jax.progress import progress
+from fvgp_jax._base.progress import progress
 from fvgp_jax.sklearn import GPRegressor
 
 matplotlib.use("agg")

@@ -12,7 +12,7 @@ import pytest
 from oracles import run_python
 
 import fvgp_jax as fv
-from fvgp_jax.threads import in_background
+from fvgp_jax._base.threads import in_background
 
 X, Y = oracles.problem(12)
 BOX = [[0.01, 10]] * 3
@@ -20,7 +20,7 @@ BOX = [[0.01, 10]] * 3
 # A deadlock needs luck. Its cause does not: an import in a thread that runs beside other imports.
 WATCH = """
 import sys, threading, jax, numpy as np, fvgp_jax as fv
-from fvgp_jax import threads
+from fvgp_jax._base import threads
 from fvgp_jax.gp import GP
 from fvgp_jax.ggmp import GGMP, hyperparameters
 jax.config.update("jax_enable_x64", True)

@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax._base.arrays import on_host
+from fvgp_jax._base.pytrees import stack_trees, take
+from fvgp_jax._base.threads import sharing_cores, with_these_settings
 from fvgp_jax.gp import GP
 from fvgp_jax.gp.callbacks import takes
 from fvgp_jax.gp.trainer import Options
-from fvgp_jax.threads import sharing_cores, with_these_settings
-from fvgp_jax.tracing import on_host, stack_trees, take
-from fvgp_jax.training.batched import minimize_batchable
-from fvgp_jax.training.lbfgs import LBFGS
-from fvgp_jax.training.search import Limits, Loss, Outcome
+from fvgp_jax.optimize.batched import minimize_batchable
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.loss import Loss
+from fvgp_jax.optimize.search import Limits, Outcome
 
 
 @dataclass(frozen=True)

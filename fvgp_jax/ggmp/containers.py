@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.tracing import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax.data import inputs
 
 
 def constant_mean(x: Array, hyperparameters: Array) -> Array:

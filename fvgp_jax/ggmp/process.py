@@ -7,21 +7,21 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
+from fvgp_jax._base.limits import points_for, require_memory
+from fvgp_jax._base.pytrees import read_only
+from fvgp_jax.data import inputs
+from fvgp_jax.data.schema import Schema
+from fvgp_jax.data.tables import Table
 from fvgp_jax.ggmp.components import as_gp_callback, gpu_names, train_all
 from fvgp_jax.ggmp.containers import NormalLikelihood, as_array, constant_mean, hyperparameters
 from fvgp_jax.gp import GP
 from fvgp_jax.gp.guards import Guarded, locked
 from fvgp_jax.gp.observations import normalization
 from fvgp_jax.gp.state import as_solver
-from fvgp_jax.limits import points_for, require_memory
 from fvgp_jax.mixture import Mixture, Stations
 from fvgp_jax.mixture.selection import mixing_weights
 from fvgp_jax.mixture.starts import station_mixtures
 from fvgp_jax.mixture.stations import grid_masses, per_station
-from fvgp_jax.schema import Schema
-from fvgp_jax.tables import Table
-from fvgp_jax.tracing import read_only
 
 _GP_OPTIONS = ("compute_device", "use_inv", "ram_economy", "args", "normalize_y", "solver")
 

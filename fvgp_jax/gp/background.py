@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fvgp_jax.threads import imported, with_these_settings
-from fvgp_jax.training.deflation import Found
-from fvgp_jax.training.space import Space
+from fvgp_jax._base.threads import imported, with_these_settings
+from fvgp_jax.optimize.deflation import Found
+from fvgp_jax.optimize.space import Space
 
 
 class Training:

@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.padding import pad_rows
-from fvgp_jax.tracing import Array, call_host
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.closures import call_host
+from fvgp_jax._base.padding import pad_rows
 
 Inputs = tuple[np.ndarray, ...]
 Shape = tuple[int, ...]

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import jax
 
+from fvgp_jax._base.pytrees import read_only
 from fvgp_jax.gp.porting import Method
-from fvgp_jax.tracing import read_only
 
 
 class Guarded:

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.padding import capacity
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.prediction import Predicting, Result
-from fvgp_jax.padding import capacity
-from fvgp_jax.posterior import information as info
-from fvgp_jax.tracing import Array
+from fvgp_jax.inference import information as info
 
 
 @jax.jit(static_argnums=0)

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.data import Data
+from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.tables import Table
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.single_task import GP
-from fvgp_jax.tables import Table
 
 
 class fvGP(GP):

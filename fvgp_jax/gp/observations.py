@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.data import Data
-from fvgp_jax.parameters import Hints
-from fvgp_jax.tracing import read_only
+from fvgp_jax._base.pytrees import read_only
+from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
+from fvgp_jax.parameters.hints import Hints
 
 
 def given_data(dimension: int, x_data: Any, y_data: Any, variances: Any) -> Data:

@@ -7,17 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.blocks import block_size
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.blocks import block_size
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax.data import inputs
+from fvgp_jax.data.tables import Table, read
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.state import State
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.parameters import Hints
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.solvers import dense
 from fvgp_jax.solvers.exact import Exact, Factorized
-from fvgp_jax.tables import Table, read
-from fvgp_jax.tracing import Array
 
 Result = dict[str, Any]
 

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax import means
-from fvgp_jax.data import Data, at_capacity
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.data.data import Data, at_capacity
 from fvgp_jax.gp.callbacks import OnHost, partial_differences
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.parameters import Params
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.loss import Loss, value_and_gradient
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import closed_form, dense
-from fvgp_jax.tracing import STATIC, Array, on_host, pytree
 from fvgp_jax.training.objective import Objective
-from fvgp_jax.training.search import Loss, value_and_gradient
-from fvgp_jax.training.space import Space
 
 _factorize = jax.jit(dense.factorize)
 _log_density = jax.jit(dense.log_density)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.threads import imported, sharing_cores
 from fvgp_jax.gp.prediction import TRIAL_NOISE
-from fvgp_jax.threads import imported, sharing_cores
-from fvgp_jax.tracing import Array, on_host
-from fvgp_jax.training.curvature import hessian
-from fvgp_jax.training.search import Limits, Outcome, Status
+from fvgp_jax.optimize.curvature import hessian
+from fvgp_jax.optimize.search import Limits, Outcome, Status
 
 _CONSTRAINED = {"slsqp", "trust-constr", "cobyla", "cobyqa"}
 _BOUNDED = _CONSTRAINED | {"l-bfgs-b", "tnc", "nelder-mead", "powell"}

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from fvgp_jax._base.arrays import Array
+from fvgp_jax.data.inputs import as_floats
 from fvgp_jax.gp.measures import Measuring
 from fvgp_jax.gp.state import default_kernel
 from fvgp_jax.gp.trainer import Trainable
-from fvgp_jax.inputs import as_floats
 from fvgp_jax.kernels import distance, formulas
-from fvgp_jax.tracing import Array
 
 
 def _method(formula: Callable[..., Array]) -> Any:

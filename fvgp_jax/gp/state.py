@@ -7,19 +7,20 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.data import Data
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.padding import capacity
+from fvgp_jax._base.pytrees import read_only
+from fvgp_jax._base.snapshots import Snapshot, few_rows, is_built_in, looks_across_rows, snapshot
+from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
 from fvgp_jax.gp.callbacks import Compiled, OnHost, takes, traces
 from fvgp_jax.gp.guards import Guarded, locked, scoped
 from fvgp_jax.gp.observations import Observations, given_data
 from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.problem import Entries, Problem, spread_rows
 from fvgp_jax.kernels import matern32
-from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import Params
-from fvgp_jax.snapshots import Snapshot, few_rows, is_built_in, looks_across_rows, snapshot
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import Exact, dense
-from fvgp_jax.tracing import Array, read_only
 
 _TOO_LARGE = (
     "The functional API takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "

@@ -9,26 +9,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.snapshots import is_built_in
+from fvgp_jax.data import inputs
 from fvgp_jax.gp.background import Training
 from fvgp_jax.gp.guards import in_float64, locked, scoped
 from fvgp_jax.gp.problem import Problem
 from fvgp_jax.gp.scipy_search import Constraint, ScipySearch
 from fvgp_jax.gp.state import State
 from fvgp_jax.noise import noise_default
-from fvgp_jax.parameters import Bounds, Hints, Params
-from fvgp_jax.snapshots import is_built_in
-from fvgp_jax.tracing import Array, on_host
-from fvgp_jax.training.evolution import Evolution
-from fvgp_jax.training.hgdl import HGDL
-from fvgp_jax.training.lbfgs import LBFGS
-from fvgp_jax.training.local import spread_starts
+from fvgp_jax.optimize.evolution import Evolution
+from fvgp_jax.optimize.hgdl import HGDL
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.loss import Loss
+from fvgp_jax.optimize.multistart import spread_starts
+from fvgp_jax.optimize.nuts import Plan
+from fvgp_jax.optimize.search import Limits, minimize
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.hints import Hints
+from fvgp_jax.parameters.ranges import Bounds
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.mcmc import sample_loss
-from fvgp_jax.training.nuts import Plan
 from fvgp_jax.training.objective import require_room
 from fvgp_jax.training.overrides import overridden
-from fvgp_jax.training.search import Limits, Loss, minimize
-from fvgp_jax.training.space import Space
 
 _EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
 

@@ -8,10 +8,12 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of
-from fvgp_jax.schema import Column
-from fvgp_jax.snapshots import is_built_in
-from fvgp_jax.tracing import Array
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.snapshots import is_built_in
+from fvgp_jax.data.schema import Column
+from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
+from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.trees import Params
 
 Kernel: TypeAlias = Callable[[Array, Array, Params], Array]
 Columns: TypeAlias = tuple[Column, ...]

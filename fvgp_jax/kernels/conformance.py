@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from fvgp_jax.inputs import as_table, require_precision
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax.data.inputs import as_table, require_precision
 from fvgp_jax.kernels.composed import Kernel, map_leaves
-from fvgp_jax.limits import require_memory
-from fvgp_jax.parameters import Params, as_params
-from fvgp_jax.tracing import Array
+from fvgp_jax.parameters.trees import Params, as_params
 
 
 def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True) -> None:

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fvgp_jax.inputs import require_count
+from fvgp_jax._base.arrays import Array
+from fvgp_jax.data.inputs import require_count
 from fvgp_jax.kernels.composed import Columns, Convert, Kernel
 from fvgp_jax.kernels.stationary import matern32, variance_default
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, joined, of_output
-from fvgp_jax.tracing import Array
+from fvgp_jax.parameters.columns import of_output
+from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
+from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.trees import Params
 
 
 @dataclass(frozen=True)

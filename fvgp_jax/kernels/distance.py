@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from fvgp_jax.parameters import per_column
-from fvgp_jax.tracing import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax.parameters.columns import per_column
 
 _UNROLLED_COLUMNS = 32  # XLA fuses this many columns into one pass; more only slows compilation
 

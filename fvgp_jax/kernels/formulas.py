@@ -6,9 +6,9 @@ scale that may pass through zero, in place of a length.
 
 import math
 
+from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.distance import squared_distance
-from fvgp_jax.tracing import Array, namespace
 
 
 def squared_exponential(distance: Array, length: Array) -> Array:

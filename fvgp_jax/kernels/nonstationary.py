@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass, replace
 
-from fvgp_jax.inputs import require_count
+from fvgp_jax._base.arrays import Array
+from fvgp_jax.data.inputs import require_count
 from fvgp_jax.kernels import formulas
 from fvgp_jax.kernels.composed import Columns, Convert, Kernel
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.stationary import lengthscale_default, matern32, stationary_defaults
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, defaults_of, joined, per_column
-from fvgp_jax.tracing import Array
+from fvgp_jax.parameters.columns import per_column
+from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
+from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.trees import Params
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax.tracing import Array
+from fvgp_jax._base.arrays import Array
 
 _CELLS = 2**14  # the inputs are binned on this many cells, so the cost does not grow with N
 _OVERSAMPLING = 8  # frequencies tried per cycle over the span of the inputs

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax.tracing import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace
 
 Profile = Callable[[Array], Array]
 

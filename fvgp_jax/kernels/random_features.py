@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fvgp_jax._base.arrays import Array
 from fvgp_jax.kernels import seasonal, stationary
 from fvgp_jax.kernels.composed import OnColumns, Product, Sum
 from fvgp_jax.kernels.coregional import Coregional
 from fvgp_jax.kernels.nonstationary import NonStationary, Polynomial
-from fvgp_jax.parameters import Params, of_output, per_column
-from fvgp_jax.tracing import Array
+from fvgp_jax.parameters.columns import of_output, per_column
+from fvgp_jax.parameters.trees import Params
 
 _MATERN = {stationary.exponential: 0.5, stationary.matern32: 1.5, stationary.matern52: 2.5}
 

@@ -4,20 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.pytrees import stack_trees
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.periodogram import strongest_period
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
-from fvgp_jax.parameters import (
-    Bounds,
-    Defaults,
-    Hints,
-    Parameter,
-    Params,
-    per_column,
-    with_defaults,
-)
-from fvgp_jax.tracing import Array, on_host, stack_trees
+from fvgp_jax.parameters.columns import per_column
+from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
+from fvgp_jax.parameters.ranges import Bounds, Parameter
+from fvgp_jax.parameters.trees import Params
 
 
 def _periodic_defaults(hints: Hints) -> Defaults:

@@ -6,10 +6,13 @@ in the squared units of y. `lengthscale` is a number or (D,), in the units of x.
 
 import math
 
+from fvgp_jax._base.arrays import Array
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.distance import squared_distance
-from fvgp_jax.parameters import Defaults, Hints, Parameter, Params, per_column, with_defaults
-from fvgp_jax.tracing import Array
+from fvgp_jax.parameters.columns import per_column
+from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
+from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.trees import Params
 
 
 def variance_default(hints: Hints) -> Parameter:

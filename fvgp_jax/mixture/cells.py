@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax.padding import pad_rows
-from fvgp_jax.tracing import Array
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.padding import pad_rows
 
 _WIDTH = 16  # entries per row; a station wastes less than one row
 

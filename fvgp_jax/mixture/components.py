@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 
-from fvgp_jax.blocks import map_blocks
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.stations import Stations
-from fvgp_jax.tracing import Array, namespace
 
 _BLOCK = 4096  # rows of observations that the E-step takes at once
 _FEE = 1.0  # observations per channel

@@ -12,10 +12,11 @@ import numpy as np
 from jax.scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 from jax.scipy.stats import norm
 
-from fvgp_jax import inputs
-from fvgp_jax.blocks import map_blocks
-from fvgp_jax.limits import require_memory
-from fvgp_jax.tracing import Array, is_traced, pytree
+from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.pytrees import pytree
+from fvgp_jax.data import inputs
 
 _BLOCK = 2**21  # numbers that are worked on at once
 

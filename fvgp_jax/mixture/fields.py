@@ -14,17 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.blocks import map_blocks
-from fvgp_jax.data import Data
-from fvgp_jax.devices import Devices, shard_rows
+from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.devices import Devices, shard_rows
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.threads import imported, in_background
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.schema import Schema
 from fvgp_jax.mixture.components import Channels
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
-from fvgp_jax.schema import Schema
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import Exact, solver_of
-from fvgp_jax.threads import imported, in_background
-from fvgp_jax.tracing import STATIC, Array, PyTree, is_traced, namespace, pytree
-from fvgp_jax.training.space import Space
 
 _ONE_AT_A_TIME = 1000  # stations, beyond which fields are smoothed singly
 _PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components that fade away

@@ -8,28 +8,31 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.conditioned import Conditioned, conditioned_pytree
-from fvgp_jax.data import Data
-from fvgp_jax.devices import Devices, as_devices
-from fvgp_jax.limits import points_for, require_memory
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.devices import Devices, as_devices
+from fvgp_jax._base.limits import points_for, require_memory
+from fvgp_jax._base.padding import capacity
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.progress import progress
+from fvgp_jax._base.pytrees import STATIC, take
+from fvgp_jax._base.threads import sharing_cores
+from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.schema import Schema
+from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import Hints, Params, as_params, starts_of
-from fvgp_jax.progress import progress
-from fvgp_jax.schema import Schema
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.hints import Hints, starts_of
+from fvgp_jax.parameters.trees import Params, as_params
 from fvgp_jax.solvers import prepare, solver_of
 from fvgp_jax.solvers.likelihood import check_problem
-from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, take
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import MEASURED_FROM, training_loss
-from fvgp_jax.training.space import Space
 
 _PER_STATION, _PER_ROW = 200, 24  # the bytes that the EM holds of each field
 

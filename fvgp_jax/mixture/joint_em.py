@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.control import repeat, select
 from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.fields import Learner, Observed, Smoothed, Smoother, log_spread
 from fvgp_jax.mixture.starts import Start, starting_fields
 from fvgp_jax.mixture.stations import Moments, Stations
-from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat, select
 
 
 class Member(NamedTuple):

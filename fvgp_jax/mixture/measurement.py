@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fvgp_jax import inputs
+from fvgp_jax.data import inputs
 
 
 def counted(station: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax import inputs
-from fvgp_jax.blocks import map_points
-from fvgp_jax.limits import require_memory
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.blocks import map_points
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax.data import inputs
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fields import Field, log_spread, map_fields
 from fvgp_jax.mixture.fitting import MixtureFit
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.solvers import solver_of
-from fvgp_jax.tracing import Array
 
 
 def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:

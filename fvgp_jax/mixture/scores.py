@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax import inputs
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.progress import progress
+from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.threads import imported
+from fvgp_jax.data import inputs
+from fvgp_jax.data.tables import Table
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.components import log_normal_mass
 from fvgp_jax.mixture.distribution import Mixture
@@ -13,11 +19,6 @@ from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
 from fvgp_jax.mixture.prediction import predict_mixture
 from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.mixture.vector import VectorMixture
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.progress import progress
-from fvgp_jax.tables import Table
-from fvgp_jax.threads import imported
-from fvgp_jax.tracing import Array, on_host, take
 
 LEVELS = np.linspace(0, 1, 201)
 

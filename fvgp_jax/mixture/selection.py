@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.control import map_rows
+from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax.mixture.components import em_step, log_densities
 from fvgp_jax.mixture.joint_em import JointEM, Member
 from fvgp_jax.mixture.starts import MOVING, RESTING, Start
-from fvgp_jax.tracing import Array, is_traced, map_rows, namespace, on_host, stack_trees, take
 
 _SIZES = (1, 3, 6, 10)
 MOST_COMPONENTS = 2 * sum(_SIZES) - 1  # of a blend: each size but the first is started twice

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.control import repeat
 from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.stations import Moments, Stations
-from fvgp_jax.tracing import Array, is_traced, namespace, on_host, repeat
 
 
 class Start(NamedTuple):

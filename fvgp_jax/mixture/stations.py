@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fvgp_jax import inputs
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.pytrees import STATIC, pytree, read_only
+from fvgp_jax.data import inputs
+from fvgp_jax.data.schema import Schema, are_names
+from fvgp_jax.data.tables import Table, is_table
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.measurement import counted, hard_limits, rounding_step
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.schema import Schema, are_names
-from fvgp_jax.tables import Table, is_table
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, pytree, read_only
 
 
 class Moments(NamedTuple):

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
-from fvgp_jax import inputs
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.data import inputs
+from fvgp_jax.data.tables import is_table
 from fvgp_jax.mixture.distribution import Mixture, choose_components, require_draws, require_index
-from fvgp_jax.tables import is_table
-from fvgp_jax.tracing import STATIC, Array, pytree
 
 
 @pytree

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax._base.arrays import Array
+from fvgp_jax.inference import Posterior
 from fvgp_jax.mixture import MixtureFit
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
-from fvgp_jax.posterior import Posterior
-from fvgp_jax.tracing import Array
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.trees import Params
 
 _GROUPS = 64  # numbers that are kept of each reading
 _ANCHORS = 8  # points whose covariances with all the others are read

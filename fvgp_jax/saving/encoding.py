@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.parameters import is_number_list, path_name
+from fvgp_jax.parameters.trees import is_number_list, path_name
 from fvgp_jax.saving import checks
 from fvgp_jax.saving.records import FUNCTIONS, GIVEN_AGAIN, RECORDS
 

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fvgp_jax import kernels, means, noise
-from fvgp_jax.conditioned import Conditioned
-from fvgp_jax.data import Data
+from fvgp_jax._base.pytrees import read_only
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.schema import Column, Schema
 from fvgp_jax.ggmp import GGMP, NormalLikelihood, constant_mean, hyperparameters
 from fvgp_jax.gp import GP, fvGP
+from fvgp_jax.inference import Posterior
+from fvgp_jax.inference.conditioned import Conditioned
 from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
 from fvgp_jax.mixture.fields import Field
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds
-from fvgp_jax.posterior import Posterior
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
-from fvgp_jax.schema import Column, Schema
 from fvgp_jax.solvers import Exact, Vecchia
-from fvgp_jax.tracing import read_only
 from fvgp_jax.training import Fit, Samples
 
 

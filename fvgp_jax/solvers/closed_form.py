@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.closures import hoist
 from fvgp_jax.solvers import dense
-from fvgp_jax.tracing import Array, hoist
 
 
 def log_density(build: Callable[[], dense.System], algebra: Any = dense) -> Array:

@@ -6,8 +6,8 @@ It has the interface of `dense`, for a `System` that is one strip with a leading
 import jax
 import jax.numpy as jnp
 
+from fvgp_jax._base.arrays import Array
 from fvgp_jax.solvers import dense
-from fvgp_jax.tracing import Array
 
 
 def log_density(system: dense.System) -> Array:

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.padding import pad_rows
-from fvgp_jax.tracing import Array, on_host
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.padding import pad_rows
 
 # The noise is never below this share of the prior variance: less is lost in the rounding errors
 # of the factorisation. The floor is a smooth maximum: it leaves ordinary results exact, and has no

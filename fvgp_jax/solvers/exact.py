@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
-from fvgp_jax.data import Data
-from fvgp_jax.limits import MAX_POINTS, gradient_memory
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.limits import MAX_POINTS, gradient_memory
+from fvgp_jax.data.data import Data
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import closed_form, dense
-from fvgp_jax.tracing import Array, on_host
 
 _ADVICE = (
     "Use Model(solver=Vecchia(neighbors=20)), or if you have the memory, "

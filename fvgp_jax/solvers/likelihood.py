@@ -7,12 +7,13 @@ from typing import Any, Protocol, TypeVar
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data, at_capacity, require_single
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax.data.data import Data, at_capacity, require_single
 from fvgp_jax.kernels import Product, Sum
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, as_params, nested, require_finite_params
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.trees import Params, as_params, nested, require_finite_params
 from fvgp_jax.solvers.exact import Exact
-from fvgp_jax.tracing import Array, is_traced, on_host, placed_like
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fvgp_jax.threads import imported
+from fvgp_jax._base.threads import imported
 
 _LEVELS = 4  # thinned copies of the data that a prediction also draws neighbours from
 _THINNING = 4

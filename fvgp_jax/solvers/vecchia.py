@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.blocks import map_blocks
-from fvgp_jax.data import Data, at_capacity
-from fvgp_jax.devices import as_devices, require_in_mesh, shard_rows
-from fvgp_jax.inputs import require_count
-from fvgp_jax.limits import MAX_MEMORY, gradient_memory, require_memory
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity, pad_rows
-from fvgp_jax.parameters import Hints, Params
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.closures import call_host
+from fvgp_jax._base.devices import as_devices, require_in_mesh, shard_rows
+from fvgp_jax._base.limits import MAX_MEMORY, gradient_memory, require_memory
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.threads import imported
+from fvgp_jax.data.data import Data, at_capacity
+from fvgp_jax.data.inputs import require_count
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.hints import Hints
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import closed_form, conditionals, dense, neighbors
 from fvgp_jax.solvers.exact import system
-from fvgp_jax.threads import imported
-from fvgp_jax.tracing import Array, call_host, is_traced, on_host
 
 
 class Nearby(NamedTuple):

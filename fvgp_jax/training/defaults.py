@@ -5,24 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import (
-    Bounds,
-    Hints,
-    Params,
-    as_params,
-    defaults_of,
-    is_parameter,
-    joined,
-    merged,
-    nested,
-    require_finite_params,
-    starts_of,
-)
+from fvgp_jax._base.arrays import PyTree, is_traced, namespace, on_host
+from fvgp_jax._base.padding import capacity
+from fvgp_jax._base.placement import placed_like, replicated
+from fvgp_jax.data.data import Data
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
+from fvgp_jax.parameters.ranges import Bounds, is_parameter
+from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
 from fvgp_jax.solvers.likelihood import check_problem, read_params
-from fvgp_jax.tracing import PyTree, is_traced, namespace, on_host, placed_like, replicated
 from fvgp_jax.training.overrides import as_bounds, named, overridden
 
 

@@ -1,28 +1,28 @@
 """`fit`: the nearest optimum of the likelihood, from one start or several."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data
-from fvgp_jax.inputs import require_count
-from fvgp_jax.limits import require_memory
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params, merged
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.control import map_rows
+from fvgp_jax._base.pytrees import stack_trees, take
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.inputs import require_count
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize import implicit
+from fvgp_jax.optimize.first_order import Optax
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.multistart import BestOf, best_index, spread_starts
+from fvgp_jax.optimize.search import Limits, Optimizer, Outcome
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.trees import Params, merged
 from fvgp_jax.solvers.likelihood import check_problem, read_params
-from fvgp_jax.tracing import Array, is_traced, map_rows, on_host, stack_trees, take
-from fvgp_jax.training import implicit
-from fvgp_jax.training.batched import minimize_batchable
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.first_order import Optax
-from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
-from fvgp_jax.training.search import Limits, Loss, Optimizer, Outcome, Status, minimize
-from fvgp_jax.training.space import Space
 from fvgp_jax.training.subsets import warm_start
 
 
@@ -95,7 +95,7 @@ def _best_space(
     if not traced:
         ended = [on_host(search(space)) for space in spaces]
         summed = stack_trees([outcome._replace(point=None) for outcome in ended])
-        i = _best(summed, tolerance)
+        i = best_index(summed, tolerance)
         return spaces[i], ended[i]._replace(steps=summed.steps.sum(dtype=np.int32))
     if len({jax.tree.structure(space) for space in spaces}) > 1:
         raise ValueError(
@@ -104,35 +104,5 @@ def _best_space(
         )
     stacked = jax.tree.map(jax.numpy.asarray, stack_trees(spaces))
     outcomes = map_rows(search, stacked, traced=True)
-    space, best = take((stacked, outcomes), _best(outcomes, tolerance))
+    space, best = take((stacked, outcomes), best_index(outcomes, tolerance))
     return space, best._replace(steps=outcomes.steps.sum(dtype=np.int32))
-
-
-def _best(outcomes: Outcome, tolerance: Array) -> Array:
-    """Of searches that end at the same optimum, prefer one that knows it."""
-    return (outcomes.loss + 100 * tolerance * (outcomes.status != Status.CONVERGED)).argmin()
-
-
-def spread_starts(space: Space, count: int) -> Array:
-    """The start, and `count - 1` points that fill a box of ±3 around it evenly: (count, P)."""
-    size = len(space.lower)
-    require_memory(4 * count * size, f"Searching from {count:,} starts", "Use fewer.")
-    ratio = 2.0
-    for _ in range(30):  # the generalised golden ratio, whose powers give a low-discrepancy lattice
-        ratio = (1 + ratio) ** (1 / (size + 1))
-    lattice = (0.5 + np.arange(count)[:, None] * ratio ** -np.arange(1.0, size + 1)) % 1
-    return (6 * (lattice - 0.5)).astype(space.lower.dtype)
-
-
-@dataclass(frozen=True)
-class BestOf:
-    """Search from each of several starts, (S, P), and keep the best."""
-
-    optimizer: Optimizer
-
-    def __call__(self, loss: Loss, limits: Limits, starts: Array) -> Outcome:
-        traced = is_traced(loss)
-        search = partial(minimize_batchable if traced else minimize, self.optimizer, loss, limits)
-        outcomes = map_rows(search, starts, traced=traced)
-        best = take(outcomes, _best(outcomes, limits.tolerance))
-        return best._replace(steps=outcomes.steps.sum(dtype=np.int32))

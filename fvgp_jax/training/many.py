@@ -9,21 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data, require_alike, stack
-from fvgp_jax.devices import Devices, as_devices, shard_rows
-from fvgp_jax.model import Model
-from fvgp_jax.padding import capacity
-from fvgp_jax.parameters import Params, as_params, merged, starts_of
-from fvgp_jax.progress import progress
-from fvgp_jax.snapshots import snapshot
+from fvgp_jax._base.arrays import PyTree, on_host
+from fvgp_jax._base.devices import Devices, as_devices, shard_rows
+from fvgp_jax._base.padding import capacity
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.progress import progress
+from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.snapshots import snapshot
+from fvgp_jax._base.threads import sharing_cores
+from fvgp_jax.data.data import Data, require_alike, stack
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.workers import map_unordered
+from fvgp_jax.parameters.hints import starts_of
+from fvgp_jax.parameters.trees import Params, as_params, merged
 from fvgp_jax.solvers.likelihood import check_problem, prepared, read_params, solver_of
-from fvgp_jax.threads import sharing_cores
-from fvgp_jax.tracing import PyTree, on_host, placed_like, take
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
 from fvgp_jax.training.objective import Fit, LogPrior
 from fvgp_jax.training.overrides import as_bounds
-from fvgp_jax.training.workers import map_unordered
 
 # In matrix entries for each device: about a second, so that progress shows and Ctrl-C works.
 _WORK_PER_CHUNK = 2**21

@@ -9,20 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.data import Data
-from fvgp_jax.devices import as_devices
-from fvgp_jax.inputs import as_key
-from fvgp_jax.limits import require_memory
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Params
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.devices import as_devices
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.threads import imported
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.inputs import as_key
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize import nuts
+from fvgp_jax.optimize.curvature import hessian
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.loss import Loss, value_and_gradient
+from fvgp_jax.optimize.search import Limits, Status, minimize
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.likelihood import for_solver
-from fvgp_jax.threads import imported
-from fvgp_jax.tracing import STATIC, Array, is_traced, namespace, on_host, placed_like, pytree
-from fvgp_jax.training import nuts
-from fvgp_jax.training.curvature import hessian
-from fvgp_jax.training.lbfgs import LBFGS
 from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, explain_failure, training_loss
-from fvgp_jax.training.search import Limits, Loss, Status, minimize, value_and_gradient
 from fvgp_jax.training.subsets import warm_start
 
 

@@ -8,11 +8,18 @@ from typing import Any, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax.data import Data, at_capacity
-from fvgp_jax.limits import points_for, require_memory
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds, Params
-from fvgp_jax.snapshots import snapshot
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.limits import points_for, require_memory
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.snapshots import snapshot
+from fvgp_jax.data.data import Data, at_capacity
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.loss import Loss, value_and_gradient
+from fvgp_jax.optimize.search import Outcome, Status
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.parameters.ranges import Bounds
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.likelihood import (
     check_problem,
     compiled_log_likelihood,
@@ -21,10 +28,7 @@ from fvgp_jax.solvers.likelihood import (
     require_factorized,
     solver_of,
 )
-from fvgp_jax.tracing import STATIC, Array, is_traced, on_host, placed_like, pytree
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.search import Loss, Outcome, Status, value_and_gradient
-from fvgp_jax.training.space import Space
 
 LogPrior: TypeAlias = Callable[[Params], Array]
 

@@ -6,17 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data
-from fvgp_jax.inputs import as_floats
-from fvgp_jax.parameters import (
-    ANY_NAME,
-    Bounds,
-    Parameter,
-    is_number_list,
-    is_parameter,
-    path_name,
-)
-from fvgp_jax.tracing import Array, PyTree, is_traced, namespace, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace, on_host
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.inputs import as_floats
+from fvgp_jax.parameters.hints import ANY_NAME
+from fvgp_jax.parameters.ranges import Bounds, Parameter, is_parameter
+from fvgp_jax.parameters.trees import is_number_list, path_name
 
 
 def as_bounds(bounds: Any, data: Data) -> PyTree:

@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data
+from fvgp_jax.data.data import Data
+from fvgp_jax.data.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
 from fvgp_jax.kernels.composed import map_leaves
-from fvgp_jax.model import Model
-from fvgp_jax.parameters import Bounds, Params
-from fvgp_jax.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
+from fvgp_jax.model.model import Model
+from fvgp_jax.optimize.curvature import hessian
+from fvgp_jax.optimize.search import Limits, Status
+from fvgp_jax.parameters.ranges import Bounds
+from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.likelihood import check_problem
-from fvgp_jax.training.curvature import hessian
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
-from fvgp_jax.training.search import Limits, Status
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 

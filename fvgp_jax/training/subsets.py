@@ -5,12 +5,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax.data import Data, at_capacity
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax.data.data import Data, at_capacity
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.loss import Loss
+from fvgp_jax.optimize.search import Limits, Optimizer, run
 from fvgp_jax.solvers import Vecchia
 from fvgp_jax.solvers.likelihood import for_solver
-from fvgp_jax.tracing import Array, on_host
-from fvgp_jax.training.lbfgs import LBFGS
-from fvgp_jax.training.search import Limits, Loss, Optimizer, run
 
 _SUBSET = 6000  # conditionals
 _REFRESHES, _STEPS = 3, 100  # the most searches, and steps in each

@@ -1,0 +1,30 @@
+"""The two kinds of array: NumPy's, which compile nothing, and JAX's, which may be traced."""
+
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.tree_util import tree_leaves
+
+Array: TypeAlias = jax.Array | np.ndarray  # a tracer is a jax.Array
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def is_traced(*trees: PyTree) -> bool:
+    """Whether any leaf is a tracer, so that its value cannot be read now."""
+    return any(isinstance(leaf, Tracer) for leaf in tree_leaves(trees))
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any leaf is a JAX array, else `numpy`, which compiles nothing."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in tree_leaves(trees)) else np
+
+
+def on_host(tree: T) -> T:
+    """The tree with every concrete leaf as a NumPy array."""
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    leaves = [a if isinstance(a, Tracer) else np.asarray(a) for a in leaves]
+    return jax.tree_util.tree_unflatten(structure, leaves)

@@ -1,0 +1,38 @@
+"""Results go to the device that their inputs were put on."""
+
+from typing import Any, TypeVar
+
+import jax
+from jax.core import Tracer
+from jax.tree_util import tree_leaves
+
+from fvgp_jax._base.arrays import PyTree, is_traced
+
+T = TypeVar("T")
+
+
+def _device_of(source: PyTree) -> Any:
+    """The one device that the user put `source` on, or None."""
+    for leaf in tree_leaves(source):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
+            devices = leaf.devices()
+            return next(iter(devices)) if len(devices) == 1 else None
+    return None
+
+
+def placed_like(tree: T, source: PyTree) -> T:
+    """A result as JAX arrays, on the device that `source` was put on (else the default one)."""
+    return tree if is_traced(tree) else jax.device_put(tree, _device_of(source))
+
+
+def to_device_of(tree: T, source: PyTree) -> T:
+    """Arguments for compiled code, moved only if `source` was: jit takes NumPy arrays faster."""
+    return tree if _device_of(source) is None else placed_like(tree, source)
+
+
+def replicated(tree: T) -> T:
+    """Traced arrays whole on each device, where a mesh's explicit axes make sharding their type."""
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return tree
+    whole = jax.sharding.PartitionSpec()
+    return jax.tree.map(lambda a: jax.sharding.reshard(a, whole) if is_traced(a) else a, tree)

@@ -1,0 +1,1 @@
+"""What users pass, as checked arrays: `tables` converts, `inputs` checks, `Data` holds."""

@@ -1,0 +1,1 @@
+"""What a problem is: the `Model`, and its functions at given parameters."""

@@ -1,0 +1,153 @@
+"""`Model`: the functions that make up a Gaussian process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import jax
+
+from fvgp_jax import kernels, means
+from fvgp_jax import noise as noises
+from fvgp_jax._base.arrays import Array, namespace, on_host
+from fvgp_jax._base.snapshots import few_rows, is_built_in, looks_across_rows, snapshot
+from fvgp_jax.data.schema import Column, Schema
+from fvgp_jax.kernels.composed import leaves_of, map_leaves
+from fvgp_jax.parameters.hints import name_clash
+from fvgp_jax.parameters.trees import Params
+
+PointFunction: TypeAlias = Callable[[Array, Params], Array]
+
+_READ_BESIDE_TERMS = ("mean", "slope", "origin", "noise_variance")  # by the built-in mean and noise
+
+
+@dataclass(frozen=True)
+class Model:
+    """A Gaussian-process prior and its noise. Static and hashable: the numbers are in `params`.
+
+    The default is Matérn-3/2 with one length scale per dimension, a constant mean and
+    learned noise. All pieces read the same `params`. They must be pure functions that treat
+    each row on its own.
+
+    Attributes:
+        kernel: `kernel(x1, x2, params) -> (N1, N2)`, on the features.
+        mean: `mean(x, params) -> (N,)`, on the raw inputs.
+        noise: `noise(x, params) -> (N,)`, variances on the raw inputs, added to the data's
+            known noise. None leaves the known noise alone.
+        features: `features(x, params) -> (N, F)`, applied to each row before the kernel.
+        solver: How the linear algebra is done. None is `Exact()`.
+    """
+
+    kernel: kernels.Kernel = kernels.matern32
+    mean: PointFunction = means.constant
+    noise: PointFunction | None = noises.constant
+    features: PointFunction | None = None
+    solver: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("kernel", "mean", "noise", "features"):
+            piece = getattr(self, name)
+            if not callable(piece) and (piece is not None or name in ("kernel", "mean")):
+                raise TypeError(
+                    f"{name} must be a function, not {piece!r}. Numbers belong in params, known "
+                    "noise in Data(noise_variance=), and no mean is mean=means.zero."
+                )
+        is_solver = hasattr(self.solver, "moments") and not isinstance(self.solver, type)
+        if self.solver is not None and not is_solver:
+            raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
+
+    def with_column_numbers(self, schema: Schema, width: int) -> "Model":
+        """The same model for data of this schema: its kernel picks columns by number, not name."""
+        if not (schema.names and hasattr(self.kernel, "map_parts")) or self.features is not None:
+            return self
+        kernel = map_leaves(lambda leaf, *_: leaf, self.kernel, None, schema.of_width(width))
+        return replace(self, kernel=kernel)
+
+    def snapshot(self, params: Params, x: Array) -> "Model":
+        """The same model, whose functions keep to what they compute now, for data x, (N, D)."""
+        pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
+        if all(map(is_built_in, (*pieces.values(), *leaves_of(self.kernel)))):
+            return self
+        rows = few_rows(x)
+        model = replace(self, **{n: snapshot(f, rows[:1], params) for n, f in pieces.items()})
+        features = on_host(model.features_at(params, rows))
+
+        def of_leaf(leaf: Any, own: Params, columns: tuple[Column, ...]) -> Any:
+            point = jax.ShapeDtypeStruct((1, len(columns)), x.dtype)
+            return snapshot(leaf, point, point, own)
+
+        kernel = map_leaves(of_leaf, self.kernel, params, (Column(),) * features.shape[1])
+        model = replace(model, kernel=kernel)
+        for role in (*pieces, "kernel"):
+            piece, inputs = getattr(model, role), (features,) * 2 if role == "kernel" else (rows,)
+            is_new = piece != getattr(self, role)
+            if is_new and looks_across_rows(piece, inputs, params):
+                raise ValueError(
+                    f"The model's {role} gives a row other values among other rows than alone, as "
+                    "x.mean() or an identity matrix would. Compute such numbers once, outside it; "
+                    "noise belongs in noise=."
+                )
+        return model
+
+    def features_at(self, params: Params, x: Array) -> Array:
+        """What the kernel sees of x: (N, D) to (N, F)."""
+        if self.features is None:
+            return x
+        features = _call("features", self.features, params, x).astype(x.dtype)
+        if features.ndim not in (1, 2) or len(features) != len(x):
+            raise ValueError(
+                f"features returned shape {features.shape} for x of shape {x.shape}. "
+                "It must return one row per point."
+            )
+        return features.reshape(len(x), -1)
+
+    def mean_at(self, params: Params, x: Array) -> Array:
+        """The prior mean: (N, D) to (N,)."""
+        return _per_point("mean", self.mean, params, x)
+
+    def noise_at(self, params: Params, x: Array) -> Array:
+        """The model's noise variance: (N, D) to (N,)."""
+        return _per_point("noise", self.noise or means.zero, params, x)
+
+    def covariance(self, params: Params, features1: Array, features2: Array) -> Array:
+        """The prior covariance: features (N1, F) and (N2, F) to (N1, N2)."""
+        matrix = _call("kernel", self.kernel, params, features1, features2)
+        if matrix.shape != (len(features1), len(features2)):
+            raise ValueError(
+                f"kernel returned shape {matrix.shape} for inputs of shapes {features1.shape} and "
+                f"{features2.shape}. It must return {(len(features1), len(features2))}."
+            )
+        return matrix.astype(features1.dtype)
+
+    def variance(self, params: Params, features: Array) -> Array:
+        """The prior variance: features (N, F) to (N,)."""
+        return jax.vmap(lambda row: self.covariance(params, row, row)[0, 0])(features[:, None])
+
+
+def _call(role: str, piece: Callable[..., Array], params: Params, *inputs: Array) -> Array:
+    if hasattr(piece, "defaults") and piece is not means.zero and not isinstance(params, dict):
+        raise TypeError(
+            f"The model's {role} reads its parameters by name, but params is not a dict. For a "
+            "flat vector, pass your own functions, or mean=means.zero and noise=None."
+        )
+    try:
+        result = piece(*inputs, params)
+    except KeyError as missing:
+        raise ValueError(
+            f"The model's {role} reads {missing}, which params does not have. Add it to params."
+        ) from missing
+    except TypeError as error:
+        for name in _READ_BESIDE_TERMS if role != "kernel" and is_built_in(piece) else ():
+            if isinstance(params.get(name), dict):
+                raise name_clash(name) from error
+        raise
+    return namespace(result).asarray(result)
+
+
+def _per_point(role: str, piece: PointFunction, params: Params, x: Array) -> Array:
+    values = _call(role, piece, params, x).astype(x.dtype)
+    if values.shape not in ((), (len(x),), (len(x), 1)):
+        raise ValueError(
+            f"{role} returned shape {values.shape} for x of shape {x.shape}. "
+            "It must return one value per point."
+        )
+    return namespace(values).broadcast_to(values.reshape(-1), (len(x),))

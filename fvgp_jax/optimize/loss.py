@@ -1,0 +1,62 @@
+"""What is minimised: an objective, as a function of a point in a `Space`."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.pytrees import pytree
+from fvgp_jax.optimize.space import Space
+
+
+@pytree
+class Loss:
+    """Minus an objective, as a function of a point in a `Space`.
+
+    The objective is a pytree that maps params to a scalar, so new data compiles nothing.
+    """
+
+    objective: Any
+    space: Space
+
+    def __call__(self, point: Array) -> Array:
+        return -self.objective(self.space.params(point))
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]:
+        return value_and_gradient(self, point)
+
+    def at(self, points: Array) -> Array:
+        """The loss at many points, (S, P) to (S,), in blocks that bound the memory."""
+        return _at(self, points)
+
+    def with_data(self, data: Any) -> "Loss":
+        """The same loss for an objective that holds other `data`."""
+        return replace(self, objective=replace(self.objective, data=data))
+
+    def rows(self) -> int:
+        """The length of its longest array, which stands for the size of the data."""
+        return max(leaf.shape[0] for leaf in jax.tree.leaves(self) if leaf.ndim)
+
+    def is_traced(self) -> bool:
+        """Whether the loss holds traced values, or its functions close over some."""
+        if is_traced(self):
+            return True
+        # jit turns such values into further arguments. Training is about to need this trace.
+        args = self, self.space.lower
+        return len(value_and_gradient.trace(*args).jaxpr.in_avals) > len(jax.tree.leaves(args))
+
+
+@jax.jit
+def _at(loss: Loss, points: Array) -> Array:
+    block = min(2**16 // loss.rows() ** 2, len(points))
+    if block < 2:
+        return jax.lax.map(loss, points)
+    return map_blocks(jax.vmap(loss), points, block, traced=True)
+
+
+@jax.jit
+def value_and_gradient(function: Any, point: Array) -> tuple[Array, Array]:
+    """Of a function that is a pytree."""
+    return jax.value_and_grad(function)(point)

@@ -1,0 +1,1 @@
+"""Parameters: their ranges, the defaults that pieces propose, and trees of their values."""

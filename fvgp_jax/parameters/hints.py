@@ -1,0 +1,114 @@
+"""How the pieces of a model propose start values and ranges from the data."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.pytrees import stack_trees
+from fvgp_jax.parameters.columns import require_output_numbers
+from fvgp_jax.parameters.ranges import Parameter, is_parameter
+from fvgp_jax.parameters.trees import Params
+
+Piece = TypeVar("Piece", bound=Callable[..., Array])
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a piece of a model sees when it proposes defaults.
+
+    Attributes:
+        x: Its inputs, (N, D). Masked rows repeat a valid one.
+        y: The values that it has to explain, (N,).
+        valid: (N,) booleans.
+        bounds: The user's bounds for this piece's parameters, by name.
+        rank: How many equal terms precede it in a sum. Equal terms must start apart.
+    """
+
+    x: Array
+    y: Array
+    valid: Array
+    bounds: dict[str, Any] = field(default_factory=dict)
+    rank: int = 0
+
+    @property
+    def xp(self) -> Any:
+        """The array module to compute with."""
+        return namespace(self.x, self.y, self.valid)
+
+    def mean(self, values: Array) -> Array:
+        """The mean of the valid rows; exact if they are all equal."""
+        xp = self.xp
+        first = xp.asarray(values)[xp.argmax(self.valid)]
+        weights = self.valid.astype(values.dtype)
+        return first + weights @ (values - first[None]) / weights.sum()
+
+    def spread(self, values: Array) -> Array:
+        """The standard deviation of the valid rows; their size, or 1, if they are all equal."""
+        xp = self.xp
+        centre = self.mean(values)
+        variance = self.mean((values - centre[None]) ** 2)
+        return xp.sqrt(xp.where(variance > 0, variance, xp.where(centre == 0, 1, centre**2)))
+
+    def per_output(self, outputs: int, propose: Callable[["Hints"], Parameter]) -> Parameter:
+        """One proposal for each output number in the last column of x, stacked to (outputs,)."""
+        number = self.x[:, -1]
+        require_output_numbers(self.x, outputs)
+        masks = (self.valid & (number == output) for output in range(outputs))
+        # An output that was never measured takes its scale from all of them.
+        own = (replace(self, valid=mask | (self.valid & ~mask.any())) for mask in masks)
+        return stack_trees([propose(hints) for hints in own])
+
+
+Defaults: TypeAlias = dict[str, Any]  # a Parameter, or more Defaults, for each name
+
+ANY_NAME = "*"  # a key in Defaults: names without a default may be in use too
+
+
+def with_defaults(defaults: Callable[[Hints], Defaults]) -> Callable[[Piece], Piece]:
+    """Decorate a kernel, mean or noise function so that `fit` needs no start values for it.
+
+    `defaults(hints)` returns a `Parameter` for each name that the function reads. The result is a
+    new function: the one given is left as it was.
+    """
+
+    def attach(piece: Piece) -> Piece:
+        # Pickle finds a decorated function by its name, and a wrapped one by its parts.
+        has_name = getattr(inspect.getmodule(piece), getattr(piece, "__name__", ""), None) is piece
+        new: Any = functools.partial(piece)
+        if inspect.isfunction(piece) and not has_name:
+            new = functools.wraps(piece)(lambda *args, **kwargs: piece(*args, **kwargs))
+        new.defaults = defaults
+        return new
+
+    return attach
+
+
+def joined(first: Defaults, second: Defaults) -> Defaults:
+    """The defaults of two pieces that read the same `params`."""
+    for name in first.keys() & second.keys():
+        if isinstance(first[name], dict) != isinstance(second[name], dict):
+            raise name_clash(name)
+    return first | second
+
+
+def name_clash(name: str) -> ValueError:
+    """The error for a term of a kernel whose parameters would stand in the place of another."""
+    return ValueError(
+        f"The kernel has a term named {name!r}, and another piece of the model reads a parameter "
+        "of that name. Rename the term."
+    )
+
+
+def defaults_of(piece: Any, hints: Hints) -> Defaults:
+    """The defaults that a piece proposes. A plain function proposes none, and may read any name."""
+    return piece.defaults(hints) if hasattr(piece, "defaults") else {ANY_NAME: None}
+
+
+def starts_of(defaults: Defaults) -> Params:
+    """The start values in a tree of `Parameter`s."""
+    return jax.tree.map(lambda parameter: parameter.start, defaults, is_leaf=is_parameter)
