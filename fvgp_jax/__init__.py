@@ -13,10 +13,12 @@ from fvgp_jax.inference import (
     information_gain,
     kl_divergence,
     leave_one_out,
+    log_likelihood,
     overlap,
     predict,
     predict_averaged,
     predict_term,
+    prepare,
     sample,
     sample_function,
 )
@@ -38,7 +40,7 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.hints import Hints, with_defaults
 from fvgp_jax.parameters.ranges import Bounds, Parameter
 from fvgp_jax.saving import load, save
-from fvgp_jax.solvers import Exact, Vecchia, log_likelihood, prepare
+from fvgp_jax.solvers import Exact, Vecchia
 from fvgp_jax.training import (
     ConvergenceWarning,
     Fit,

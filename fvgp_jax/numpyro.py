@@ -17,19 +17,14 @@ from fvgp_jax._base.arrays import Array, is_traced
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
+from fvgp_jax.inference.failures import require_sound
+from fvgp_jax.inference.likelihood import log_likelihood_of
+from fvgp_jax.inference.posterior import state_of
+from fvgp_jax.inference.problem import check_problem, for_solver, prepared, read_params
 from fvgp_jax.mixture import Mixture, VectorMixture
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.trees import Params, require_finite_params
-from fvgp_jax.solvers import Exact, dense, solver_of
-from fvgp_jax.solvers.exact import system
-from fvgp_jax.solvers.likelihood import (
-    check_problem,
-    compiled_log_likelihood,
-    for_solver,
-    prepared,
-    read_params,
-    require_sound,
-)
 
 
 def _as_layout(x: Any, noise_variance: Any) -> Data:
@@ -45,12 +40,8 @@ def _as_layout(x: Any, noise_variance: Any) -> Data:
 @jax.jit(static_argnums=0)
 def _coloured(model: Model, params: Params, layout: Data, white: Array) -> Array:
     """Standard normal values, (N,), turned into a draw of the prior, noise included."""
-    if not isinstance(solver_of(model), Exact):
-        raise NotImplementedError(
-            f"Drawing from the prior needs the exact solver, not {model.solver}."
-        )
-    upper = dense.factorize(system(model, params, layout, strips=False)[1]).upper
-    return model.mean_at(params, layout.filled().x) + white @ upper
+    prior = Prior(model, params)
+    return prior.mean(layout.filled().x) + state_of(prior, layout).factor.colour(white)
 
 
 class GaussianProcess(Distribution):
@@ -83,7 +74,7 @@ class GaussianProcess(Distribution):
         if any(leaf.shape[: len(batch)] != tuple(batch) for leaf in jax.tree.leaves(params)):
             raise ValueError(f"x is a batch of {batch[0]}, so each leaf of params needs that axis.")
         first = (0,) * len(batch)
-        model = check_problem(model, take(layout, first))
+        model = check_problem(model, take(layout, first), compiled=True)
         layout = layout if batch else prepared(model, params, layout)
         self.model, (self.params, self.layout) = (
             model,
@@ -127,7 +118,7 @@ class GaussianProcess(Distribution):
     @validate_sample
     def _log_prob(self, value: Array) -> Array:
         def one(params: Params, layout: Data, y: Array) -> Array:
-            return compiled_log_likelihood(self.model, params, layout.unchecked(y=y))
+            return log_likelihood_of(Prior(self.model, params), layout.unchecked(y=y))
 
         return self._over_rows(one, value)
 
@@ -162,7 +153,7 @@ def latent_gp(
     are recorded as `name`. Any noise of the model is part of them, so `noise=None` is usual.
     """
     layout = _as_layout(x, noise_variance)
-    model = check_problem(model, layout)
+    model = check_problem(model, layout, compiled=True)
     white = numpyro.sample(f"{name}_white", Normal().expand(layout.y.shape).to_event(1))
     values = _coloured(model, read_params(model, params, layout), layout, white)
     return numpyro.deterministic(name, values)

@@ -13,7 +13,7 @@ from fvgp_jax.data.inputs import as_floats, as_new_inputs, require_same_order
 from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
 from fvgp_jax.data.tables import Table
 from fvgp_jax.inference import Posterior, predict
-from fvgp_jax.inference.prediction import solved
+from fvgp_jax.inference.posterior import solved
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.training import Samples

@@ -1,5 +1,6 @@
 """A call that would exhaust the memory is refused at once, with advice that it can follow."""
 
+import functools
 import re
 
 import jax
@@ -11,7 +12,6 @@ from oracles import PARAMS, assert_close, compilations
 import fvgp_jax as fv
 from fvgp_jax.ggmp import GGMP, hyperparameters
 from fvgp_jax.gp import GP
-from fvgp_jax.solvers.vecchia import _located
 
 X, Y = oracles.problem(12)
 MANY, VALUES = oracles.problem(60_000)
@@ -87,8 +87,8 @@ def test_memory_grows_no_faster_than_the_job():
     post = fv.condition(MODEL, PARAMS, DATA)
     assert working_memory(fv.covariance, post, MANY[:15_000]) < 2.1 * 8 * 15_000**2
     wide = fv.Data(*oracles.problem(200, dimension=2000))
-    locate = _located.__wrapped__
-    assert working_memory(lambda *a: locate(MODEL, *a), PARAMS | {"lengthscale": 9.0}, wide) < 1e8
+    condition = functools.partial(fv.condition, fv.Model(solver=fv.Vecchia()))
+    assert working_memory(condition, PARAMS | {"lengthscale": 9.0}, wide) < 1e8
     blend = fv.Mixture(np.full((10**5, 10), 0.1), *np.ones((2, 10**5, 10)), lower=0.0)
     assert working_memory(fv.Mixture.crps, blend, np.ones(10**5)) < 2e8
 

@@ -212,7 +212,7 @@ def test_a_mixture_keeps_its_functions_and_follows_its_params(set_globals):
     gp = jax.device_get(jax.tree.map(lambda a: a[0, 0], fitted.gps))
     residual, noise = gp.y[:20] - stations.x[:, 0], gp.noise_variance[:20]
     matrix = oracles.noisy_covariance(gp.params, stations.x, noise)
-    assert_close(fitted.state.factor.weights[0, 0, :20], np.linalg.solve(matrix, residual))
+    assert_close(fitted.state.weights[0, 0, :20], np.linalg.solve(matrix, residual))
     assert abs(fv.predict_mixture(fitted, NEW[:1]).mean - before) > 1e-3
     assert_read_only(stations.x, copy.deepcopy(fitted).gps.y)
 

@@ -1,15 +1,19 @@
 """The two kinds of array: NumPy's, which compile nothing, and JAX's, which may be traced."""
 
+import math
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.extend.core import take_current_trace
 from jax.tree_util import tree_leaves
 
 Array: TypeAlias = jax.Array | np.ndarray  # a tracer is a jax.Array
 PyTree: TypeAlias = Any
+
+_CACHE_LINE = 64  # bytes
 T = TypeVar("T")
 
 
@@ -28,3 +32,21 @@ def on_host(tree: T) -> T:
     leaves, structure = jax.tree_util.tree_flatten(tree)
     leaves = [a if isinstance(a, Tracer) else np.asarray(a) for a in leaves]
     return jax.tree_util.tree_unflatten(structure, leaves)
+
+
+with jax.core.eval_context(), take_current_trace() as _evaluation:
+    _NO_TRANSFORM = _evaluation
+
+
+def is_eager() -> bool:
+    """Whether no transform is under way, whose tracers a user's function could close over."""
+    with take_current_trace() as trace:
+        return trace is _NO_TRANSFORM
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros that begin on a cache line, which JAX takes over on a CPU without a copy."""
+    itemsize, size = np.dtype(dtype).itemsize, math.prod(shape)
+    memory = np.zeros(size + _CACHE_LINE // itemsize, dtype)
+    start = -memory.ctypes.data % _CACHE_LINE // itemsize
+    return memory[start : start + size].reshape(shape)

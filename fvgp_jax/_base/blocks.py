@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax._base.control import map_rows
@@ -52,3 +53,11 @@ def map_points(function: Callable[[Array], T], x: Array, width: int, context: Py
     if len(x) == size:
         return function(x)
     return placed_like(map_blocks(function, x, size, traced=False), context)
+
+
+def map_unpadded(function: Callable[[Array], T], x: Array, most: int) -> T:
+    """A function of concrete points x, (M, D), in about equal blocks of at most so many."""
+    if len(x) <= most:
+        return function(x)
+    parts = map(function, np.array_split(np.asarray(x), -(-len(x) // most)))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)

@@ -1,6 +1,7 @@
 """Refusing, before any work is done, a call that would exhaust the memory."""
 
-MAX_POINTS = 15_000  # of the exact solver, by default
+# Of the exact solver, by default: in compiled code, and where LAPACK works in one N × N array.
+MAX_POINTS, MAX_POINTS_IN_PLACE = 15_000, 30_000
 
 
 def gradient_memory(points: int) -> float:

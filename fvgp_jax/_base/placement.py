@@ -36,3 +36,9 @@ def replicated(tree: T) -> T:
         return tree
     whole = jax.sharding.PartitionSpec()
     return jax.tree.map(lambda a: jax.sharding.reshard(a, whole) if is_traced(a) else a, tree)
+
+
+def on_cpu(source: PyTree) -> bool:
+    """Whether JAX would compute with `source` on a CPU."""
+    device = _device_of(source) or jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import importlib
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,6 +16,8 @@ import jax.experimental.multihost_utils
 import jax.scipy.linalg
 import scipy.linalg  # noqa: F401
 import threadpoolctl
+
+from fvgp_jax._base.tuning import THREADED_FROM
 
 # The settings of JAX that belong to one thread, and that a result or an error may depend on.
 _SETTINGS: tuple[Any, ...] = (
@@ -31,8 +34,8 @@ _SETTINGS: tuple[Any, ...] = (
 
 _importing = threading.RLock()
 _lock = threading.Lock()
-_users = 0
-_limit = contextlib.ExitStack()
+_requests: list[tuple[int, float]] = []
+_allowed: list[int] = []
 
 
 def imported(name: str) -> Any:
@@ -45,31 +48,47 @@ def imported(name: str) -> Any:
 
 
 @functools.cache
-def _controller() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> list[Any]:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 @contextlib.contextmanager
-def sharing_cores() -> Iterator[None]:
-    """Hold BLAS to half the cores for the length of a training loop.
+def _limited(rank: int, count: float) -> Iterator[None]:
+    """Hold BLAS to so many threads, unless a request of a lower rank is open too.
 
-    Its idle threads spin after every call, on the cores that XLA needs for the next operation.
-    The limit is process-wide, so it is lifted when the last of several threads is done.
+    The limit is process-wide, so it is lifted when the last of several threads is done. It never
+    allows more than the user did.
     """
-    global _users
+
+    def apply() -> None:
+        limit = min(_requests)[1] if _requests else math.inf
+        for library, allowed in zip(_blas_libraries(), _allowed, strict=True):
+            library.set_num_threads(min(allowed, limit))
+
     with _lock:
-        if _users == 0:
-            allowed = [library["num_threads"] for library in _controller().info()]
-            half = max(1, (os.cpu_count() or 1) // 2)
-            _limit.enter_context(_controller().limit(limits=min([half, *allowed])))
-        _users += 1
+        if not _requests:
+            _allowed[:] = [library.get_num_threads() for library in _blas_libraries()]
+        _requests.append((rank, count))
+        apply()
     try:
         yield
     finally:
         with _lock:
-            _users -= 1
-            if _users == 0:
-                _limit.close()
+            _requests.remove((rank, count))
+            apply()
+
+
+def sharing_cores() -> contextlib.AbstractContextManager[None]:
+    """Hold BLAS to half the cores for the length of a training loop.
+
+    Its idle threads spin after every call, on the cores that XLA needs for the next operation.
+    """
+    return _limited(1, max(1, (os.cpu_count() or 1) // 2))
+
+
+def threads_for(multiplications: float) -> contextlib.AbstractContextManager[None]:
+    """One thread for a small call of BLAS or LAPACK, and all for a large one."""
+    return _limited(0, 1 if multiplications < THREADED_FROM else math.inf)
 
 
 def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,5 +3,54 @@
 A constant that belongs to a method, and so changes its results, stands beside that method.
 """
 
+import math
+from typing import TypeVar
+
+T = TypeVar("T")
+
 # Numbers that are worked on at once, on a CPU: 512 kB, which stay in a core's own cache.
 CACHED_ENTRIES = 2**16
+
+# The side of a tile of the kernel's matrix, for data of up to so many points. A call costs as much
+# as 8,000 entries, so small tiles waste time, and large ones waste entries beyond the data's edge.
+SQUARE_TILES = ((768, 128), (math.inf, 256))
+
+# The tile (new points, data points) for up to so many new points. All serve data of any size.
+CROSS_TILES = ((1, (1, 512)), (16, (16, 256)), (512, (128, 128)), (math.inf, (1024, 32)))
+
+# The rows that a mean, a noise or features take at once, for up to so many points.
+ROW_BLOCKS = ((1, 1), (2048, 512), (math.inf, 4096))
+
+# New points that an eager prediction takes at once: BLAS is no faster with more.
+PREDICTION_BLOCK = 1024
+
+# Multiplications in a call of BLAS or LAPACK, below which a second thread costs more than it gains.
+THREADED_FROM = 5e7
+
+# Up to this size a triangle is inverted by LAPACK. Above, halving it leaves the work to matrix
+# products, which OpenBLAS runs two to three times as fast.
+INVERTED_WHOLE = 96
+
+# Up to this size a solve with many rows takes twice as long as a product with the inverse.
+SLOW_SOLVES_UP_TO = 2000
+
+# Points up to which a matrix is padded for compiled code. Copying a larger one costs more than
+# compiling for it.
+PADDED_UP_TO = 4000
+
+# Points up to which a sampler's data is padded too.
+SAMPLED_PADDED_UP_TO = 160
+
+# The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
+DIAGONAL_BLOCK = 64
+
+# Sizes at which a compiled likelihood takes one more strip: less arithmetic, more to compile.
+MORE_STRIPS_FROM = (160, 900, 2500)
+
+
+def for_size(table: tuple[tuple[float, T], ...], size: int) -> T:
+    """The entry of a table above that serves this size."""
+    for most, entry in table:
+        if size <= most:
+            return entry
+    raise ValueError(size)

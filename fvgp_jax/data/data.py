@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace
+from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.placement import replicated, to_device_of
 from fvgp_jax._base.pytrees import (
-    as_numpy_state,
     brief_repr,
     from_numpy_state,
     read_only,
@@ -23,8 +22,6 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import NUMBER, Schema, positions
 from fvgp_jax.data.tables import Table, is_named_column, read
 
-_LEAVES = ("x", "y", "noise_variance", "valid", "neighbors")
-_leaves_of = attrgetter(*_LEAVES)
 _FAR = 10  # a duration so many times any number in x shows that those are not seconds
 
 
@@ -48,8 +45,8 @@ class Data:
     y: Array
     noise_variance: Array
     valid: Array
-    neighbors: Array  # set by `prepare`; else None
     schema: Schema
+    _leaves: ClassVar[tuple[str, ...]] = ("x", "y", "noise_variance", "valid")
 
     def __init__(
         self, x: Any, y: Any, *, noise_variance: Any = None, valid: Any = None, dtype: Any = None
@@ -67,7 +64,7 @@ class Data:
         inputs.require_finite(y, "y", valid)
         inputs.require_non_negative(noise, "noise_variance", valid)
         arrays = read_only({"x": x, "y": y, "noise_variance": noise, "valid": valid})
-        vars(self).update(arrays, neighbors=None, schema=table.schema)
+        vars(self).update(arrays, schema=table.schema)
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -100,25 +97,32 @@ class Data:
         data = Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
         return data.unchecked(schema=schema)
 
-    __getstate__, __setstate__, __repr__ = as_numpy_state, from_numpy_state, brief_repr
+    __setstate__, __repr__ = from_numpy_state, brief_repr
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(on_host(self))  # as for any pytree of ours: NumPy keeps the precision
 
     def tree_flatten(self) -> tuple[tuple[Array, ...], Schema]:
-        return _leaves_of(self), self.schema
+        return attrgetter(*self._leaves)(self), self.schema
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Array]], Schema]:
-        return [(GetAttrKey(name), getattr(self, name)) for name in _LEAVES], self.schema
+        return [(GetAttrKey(name), getattr(self, name)) for name in self._leaves], self.schema
 
     @classmethod
     def tree_unflatten(cls, schema: Schema, leaves: Sequence[Array]) -> "Data":
         # JAX rebuilds pytrees from batched arrays and placeholders, which the checks would refuse.
         data = object.__new__(cls)
-        vars(data).update(zip(_LEAVES, leaves, strict=True), schema=schema)
+        vars(data).update(zip(cls._leaves, leaves, strict=True), schema=schema)
         return data
 
     def unchecked(self, **changes: Any) -> "Data":
         """A copy with some fields replaced, without conversion or checks."""
         fields = vars(self) | changes
-        return self.tree_unflatten(fields["schema"], [fields[name] for name in _LEAVES])
+        return self.tree_unflatten(fields["schema"], [fields[name] for name in self._leaves])
+
+    def plain(self) -> "Data":
+        """The observations alone, without what a solver prepared for them."""
+        return self
 
     def padded(self, size: int) -> "Data":
         """The same observations, followed by masked rows up to `size`."""
@@ -126,8 +130,9 @@ class Data:
 
     def filled(self) -> "Data":
         """The same observations with harmless values in the masked rows: x repeats a valid row."""
-        xp = namespace(self)
-        valid = self.valid
+        xp, valid = namespace(self), self.valid
+        if xp is np and valid.all():
+            return self
         return self.unchecked(
             x=xp.where(valid[:, None], self.x, xp.asarray(self.x)[xp.argmax(valid)]),
             y=xp.where(valid, self.y, 0),

@@ -14,6 +14,8 @@ from fvgp_jax._base.threads import sharing_cores, with_these_settings
 from fvgp_jax.gp import GP
 from fvgp_jax.gp.callbacks import takes
 from fvgp_jax.gp.trainer import Options
+from fvgp_jax.inference.problem import runs_eagerly
+from fvgp_jax.model.prior import is_rowwise
 from fvgp_jax.optimize.batched import minimize_batchable
 from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss
@@ -53,16 +55,18 @@ def train_all(
     parallel: bool,
     **arguments: Any,
 ) -> None:
-    """`train` every GP. Those with the same compiled functions and device go through one vmap."""
+    """`train` every GP. In compiled code, those with one model and device go through one vmap."""
     options = Options(**arguments)
     groups: dict[Any, list[int]] = {}
     together = options.own_local_search and (
         options.method == "global" or (options.method, options.pop_size) == ("local", 1)
     )
     for k, gp in enumerate(gps):
-        problem = gp._problem()
-        shared = problem.kernel, problem.mean, len(gp.hyperparameters), gp.compute_device
-        groups.setdefault(shared if together and problem.compiled else k, []).append(k)
+        with jax.enable_x64(True), jax.default_device(gp._device()):
+            model = gp._reading().model
+            compiled = is_rowwise(model) and not runs_eagerly(model)
+        shared = model, len(gp.hyperparameters), gp.compute_device
+        groups.setdefault(shared if together and compiled else k, []).append(k)
 
     def train(group: list[int]) -> None:
         first = gps[group[0]]
@@ -71,7 +75,7 @@ def train_all(
             return
         with jax.enable_x64(True), jax.default_device(first._device()), sharing_cores():
             spaces = [gps[k]._space(bounds[k], starts[k]) for k in group]
-            losses = [gps[k]._problem().loss(s) for k, s in zip(group, spaces, strict=True)]
+            losses = [gps[k]._loss(s) for k, s in zip(group, spaces, strict=True)]
             limits = stack_trees([options.limits(space) for space in spaces])
             evolution = options.evolution() if options.method == "global" else None
             for space in spaces if evolution else ():

@@ -17,11 +17,12 @@ from fvgp_jax.ggmp.containers import NormalLikelihood, as_array, constant_mean, 
 from fvgp_jax.gp import GP
 from fvgp_jax.gp.guards import Guarded, locked
 from fvgp_jax.gp.observations import normalization
-from fvgp_jax.gp.state import as_solver
 from fvgp_jax.mixture import Mixture, Stations
 from fvgp_jax.mixture.selection import mixing_weights
 from fvgp_jax.mixture.starts import station_mixtures
 from fvgp_jax.mixture.stations import grid_masses, per_station
+from fvgp_jax.model.model import Model
+from fvgp_jax.solvers.exact import solver_of
 
 _GP_OPTIONS = ("compute_device", "use_inv", "ram_economy", "args", "normalize_y", "solver")
 
@@ -104,14 +105,17 @@ class GGMP(Guarded):
     def _require_room(self) -> None:
         """At the first step that does work, and not in the constructor, which `load` calls too."""
         count, size = self.likelihood_terms, self.len_data
-        numbers = (5 + count * (6 if self.gp_eval_parallel else 3)) * size**2
+        solver = solver_of(Model(solver=self.gp_init_kwargs.get("solver")))
+        gradient, kept = solver.memory(size)
+        numbers = (gradient + count * (6 if self.gp_eval_parallel else 3) * kept) / 8
         enough = points_for(8 * numbers)
         advice = (
-            "fit_mixture takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
-            f'memory, pass gp_init_kwargs={{"solver": fvgp_jax.Exact(max_points={enough})}}.'
+            'Pass gp_init_kwargs={"solver": fvgp_jax.Vecchia(neighbors=20)}; or if you have the '
+            f"memory, fvgp_jax.Exact(max_points={enough})."
         )
-        limit = as_solver(self.gp_init_kwargs.get("solver")).max_memory
-        require_memory(numbers, f"A GGMP of {count} GPs on {size:,} stations", advice, limit)
+        require_memory(
+            numbers, f"A GGMP of {count} GPs on {size:,} stations", advice, solver.max_memory
+        )
 
     @locked
     def description(self) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.padding import capacity
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.prediction import Predicting, Result
 from fvgp_jax.inference import information as info
@@ -34,8 +33,7 @@ class Measuring(Predicting):
         return x, self._gaussian(x), jax.device_get(given)
 
     def _measurement_noise(self) -> float:
-        prior = self._problem().kernel.diagonal(self.x_data, self._h, capacity(self.point_number))
-        floor = 1e-12 * np.asarray(prior)[: self.point_number].mean()
+        floor = 1e-12 * self._prior().variance(self.x_data).mean()
         return self._observed.scale**2 * max(self.variances.mean(), floor)
 
     @scoped
@@ -46,7 +44,7 @@ class Measuring(Predicting):
     @scoped
     def gp_entropy(self, x_pred: Any) -> float:
         """The entropy of the joint prior of the data and `x_pred`, (M, D)."""
-        return float(info.unchecked_entropy(self._prior(self._points(x_pred))[3]))
+        return float(info.unchecked_entropy(self._joint_prior(self._points(x_pred))[3]))
 
     @scoped
     def gp_entropy_grad(self, x_pred: Any, direction: int) -> float:
@@ -87,9 +85,9 @@ class Measuring(Predicting):
         `"mutual information"` is what the present data taught about those points.
         """
         x, noise = self._points(x_pred), self._measurement_noise()
-        matrix, size = self._covariance(x), capacity(len(x))
+        matrix = self._covariance(x)
         gain = float(info.unchecked_gain(matrix, np.full(len(x), noise)))
-        prior = np.asarray(self._kernel(x, False, self._h, size, None))[: len(x), : len(x)]
+        prior = self._prior().covariance(x, x)
         before, now = (
             float(info.unchecked_entropy(m)) for m in (self._observed.scale**2 * prior, matrix)
         )

@@ -1,6 +1,7 @@
 """The data of a `GP`: as it is given, and in the units that the model works in."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -49,6 +50,10 @@ class Observations:
 
     def __post_init__(self) -> None:
         read_only(self.data)  # an edit in place would leave the factorisation stale
+
+    @cached_property
+    def mean(self) -> float:
+        return float(self.data.y.mean())
 
     @staticmethod
     def of(

@@ -1,23 +1,26 @@
 """The methods of `GP` that describe the prior and the posterior at new points."""
 
 import contextvars
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.blocks import block_size
-from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.data import inputs
+from fvgp_jax.data.data import at_capacity
 from fvgp_jax.data.tables import Table, read
+from fvgp_jax.gp.callbacks import central_difference
 from fvgp_jax.gp.guards import scoped
-from fvgp_jax.gp.state import State
-from fvgp_jax.model.model import Model
+from fvgp_jax.gp.state import Stateful
+from fvgp_jax.inference.posterior import Solved, State, condition, solved
+from fvgp_jax.inference.prediction import covariance_at, mean_at, moments_at
+from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.parameters.hints import Hints
-from fvgp_jax.solvers import dense
-from fvgp_jax.solvers.exact import Exact, Factorized
+from fvgp_jax.solvers.exact import solver_of
 
 Result = dict[str, Any]
 
@@ -30,36 +33,37 @@ _POINTWISE = (
 TRIAL_NOISE: contextvars.ContextVar[Any] = contextvars.ContextVar("trial_noise", default=None)
 
 
-def _shift(factor: dense.Factor, cross: Array) -> Array:
-    return cross @ factor.weights
+# Of the differences in x of a host function, as a share of the data's spread: rounding then costs
+# 1e-11, and a length scale of a thousandth of the spread 1e-9.
+_STEP_IN_X = 1e-5
 
 
-def _variance(factor: dense.Factor, cross: Array, prior: Array) -> Array:
-    return dense.moments(factor, cross, prior)[1]
+def _variance_at(prior: Prior, state: State, x: Array) -> Array:
+    return moments_at(prior, state, x).variance
 
 
-def _covariance(factor: dense.Factor, cross: Array, prior: Array) -> Array:
-    return dense.covariance(factor, cross, prior, prior.diagonal())
+def _covariance(now: Solved, x: Array) -> Array:
+    return now.jointly(covariance_at, x, _POINTWISE, axes=2)
 
 
-_covariance_in_place = jax.jit(_covariance, donate_argnums=2)
-_apply = jax.jit(lambda function, *args: function(*args), static_argnums=0)
-_invert = jax.jit(dense.with_inverse)
+def _prior_rows(now: Solved, x: Array) -> Array:
+    """The prior at x as one array, (M, 1 + M + N): the mean, K(x, x) and K(x, data)."""
+    prior = now.prior
+    parts = prior.mean(x)[:, None], prior.covariance(x, x), prior.covariance(x, now.data.x)
+    return namespace(parts).hstack(parts)
 
 
 @jax.jit(static_argnums=0)
-def _derivative(
-    function: Callable[..., Array], factor: dense.Factor, at: Any, slopes: Any
-) -> Array:
-    return jax.jvp(lambda *blocks: function(factor, *blocks), at, slopes)[1]
+def _slope(answer: Callable[..., Array], now: Solved, x: Array, move: Array) -> Array:
+    return jax.jacfwd(lambda t: answer(now, x + t * move[None]))(0.0)
 
 
-@jax.jit(static_argnums=(0, 1))
-def _moment_slopes(model: Model, which: int, params: Any, state: Factorized, x: Array) -> Array:
-    return jax.grad(lambda x: Exact().moments(model, params, state, x)[which].sum())(x)
+@jax.jit(static_argnames="answer")
+def _gradients(prior: Prior, state: State, x: Array, answer: Callable[..., Array]) -> Array:
+    return jax.grad(lambda x: answer(prior, state, x).sum())(x)
 
 
-class Predicting(State):
+class Predicting(Stateful):
     """Private methods give a quantity in the user's units, or with `direction` its derivative."""
 
     def _points(self, x_pred: Any) -> np.ndarray:
@@ -71,110 +75,76 @@ class Predicting(State):
             raise ValueError("x_pred is empty. Pass at least one point.")
         return np.asarray(x)
 
-    def _move(self, direction: Any) -> tuple[Any, float]:
-        """A vector along an axis, as long as the data's spread, and that length."""
-        if direction is None:
-            return None, 1.0
+    def _solved(self) -> Solved:
+        now = solved(self._posterior())
+        if self.use_inv:
+            last = self._reading()
+            if last.inverted is None:
+                last.inverted = now.state._replace(
+                    factor=now.state.factor.for_predictions(math.inf)
+                )
+            return now._replace(state=last.inverted)
+        return now
+
+    def _axis(self, direction: Any) -> int:
         if not isinstance(direction, int | np.integer) or not 0 <= direction < self.input_dim:
             raise ValueError(
                 f"direction must be from 0 to {self.input_dim - 1}, not {direction!r}."
             )
-        data = self._observed.data
-        length = float(Hints(data.x, data.y, data.valid).spread(data.x[:, direction]))
-        return length * np.eye(self.input_dim)[direction], length
+        return int(direction)
 
-    def _kernel(self, x: np.ndarray, against_data: bool, h: Array, size: int, move: Any) -> Array:
-        """K(x, data) or K(x, x), padded, or its derivative as x moves."""
-        kernel, other = self._problem().kernel, self.x_data if against_data else x
-        shape = size, capacity(len(other)) if against_data else size
-        if move is None:
-            return kernel.value((x, other), h, shape)
-        return kernel.slope((x, other), (move, 0 * move if against_data else move), h, shape)
+    def _difference(self, answer: Callable[[Array], Array], x: np.ndarray, axis: int) -> np.ndarray:
+        data, move = self._observed.data, np.eye(self.input_dim)[axis][None]
+        spread = Hints(data.x, data.y, data.valid).spread(data.x[:, axis])
+        step = 2.0 ** np.round(np.log2(_STEP_IN_X * spread))  # one that x + step holds exactly
+        return central_difference(lambda t: answer(x + t * move), step)
 
-    def _of_blocks(
-        self, function: Callable[..., Array], factor: dense.Factor, blocks: Any, move: Any
-    ) -> np.ndarray:
-        if move is None:
-            return np.asarray(_apply(function, factor, *blocks(None)))
-        return np.asarray(_derivative(function, factor, blocks(None), blocks(move)))
+    def _joint(self, answer: Callable[..., Array], x: np.ndarray, direction: Any) -> np.ndarray:
+        """`answer(solved, x)`, or its derivative as all the points move along an axis."""
+        now = self._solved()
+        if direction is None:
+            return np.asarray(answer(now, x))
+        if not is_rowwise(now.prior.model):
+            return self._difference(partial(answer, now), x, self._axis(direction))
+        now = solved(self._posterior(), compiled=True)
+        now = now._replace(data=at_capacity(now.data).filled())
+        return np.asarray(_slope(answer, now, x, np.eye(self.input_dim)[self._axis(direction)]))
 
-    def _pointwise(
-        self, x: np.ndarray, quantity: Callable[[np.ndarray, int], np.ndarray]
-    ) -> np.ndarray:
-        size = block_size(len(x), self.point_number)
-        parts = np.split(x, range(size, len(x), size))
-        return np.concatenate([quantity(part, size)[: len(part)] for part in parts])
+    def _slopes(self, answer: Callable[..., Array], x: np.ndarray, direction: Any) -> np.ndarray:
+        """Of `answer(prior, state, x)`, in each point: (M, D), or (M,) along one axis."""
+        now = self._solved()
+        axes = range(self.input_dim) if direction is None else [self._axis(direction)]
+        if is_rowwise(now.prior.model):
+            now = solved(self._posterior(), compiled=True)
+            slopes = np.asarray(now.pointwise(_gradients, x, answer=answer))[:, axes]
+        else:
+            at = partial(now.pointwise, answer)
+            slopes = np.column_stack([self._difference(at, x, axis) for axis in axes])
+        return slopes if direction is None else slopes[:, 0]
 
-    def _mean(self, x: np.ndarray, direction: Any = None, params: Any = None) -> np.ndarray:
-        problem, (move, length) = self._problem(), self._move(direction)
-        h = self._h if params is None else params["h"]
-        factor = self._factor() if params is None else problem.factor(problem.system(params), h)
+    def _mean(self, x: np.ndarray, direction: Any = None, now: Solved | None = None) -> np.ndarray:
+        observed = self._observed
+        if direction is not None:
+            return observed.scale * self._slopes(mean_at, x, direction)
+        mean = np.asarray((now or solved(self._posterior())).pointwise(mean_at, x))
+        return observed.scale * mean + (observed.offset + observed.scale * self._centre)
 
-        def of(part: np.ndarray, size: int) -> np.ndarray:  # linear in the kernel and the mean
-            shift = _apply(_shift, factor, self._kernel(part, True, h, size, move))
-            return problem.mean_at(part, h, size, move) + np.asarray(shift)
-
-        offset = self._observed.offset if move is None else 0
-        return offset + self._observed.scale / length * self._pointwise(x, of)
-
-    def _solving_factor(self) -> dense.Factor:
-        factor = self._factor()
-        if self.use_inv and factor.inverse is None:
-            factor = self._cache["factor"] = _invert(factor)
-        return factor
-
-    def _variances(self, x: np.ndarray, direction: Any = None) -> np.ndarray:
-        factor, kernel = self._solving_factor(), self._problem().kernel
-        move, length = self._move(direction)
-
-        def of(part: np.ndarray, size: int) -> np.ndarray:
-            def blocks(move: Any) -> tuple[Array, Array]:
-                cross = self._kernel(part, True, self._h, size, move)
-                return cross, kernel.diagonal(part, self._h, size, move)
-
-            return self._of_blocks(_variance, factor, blocks, move)
-
-        return self._observed.scale**2 / length * self._pointwise(x, of)
-
-    def _gradients_in_x(self, x: np.ndarray, *, of_variance: bool) -> np.ndarray:
-        """Of the mean or the variance, (M, D): one pass if compiled, else one for each axis."""
-        objective = self._problem().objective
-        if objective is None:
-            along = self._variances if of_variance else self._mean
-            return np.column_stack([along(x, d) for d in range(self.input_dim)])
-        factor = self._solving_factor() if of_variance else self._factor()
-        state = Factorized(pad_rows(self.x_data, len(factor.valid), repeat=True), factor)
-
-        def of(part: np.ndarray, size: int) -> np.ndarray:
-            args = self._params(), state, pad_rows(part, size, repeat=True)
-            return np.asarray(_moment_slopes(objective.model, int(of_variance), *args))
-
-        return self._observed.scale ** (1 + of_variance) * self._pointwise(x, of)
+    def _variances(self, x: np.ndarray) -> np.ndarray:
+        return self._observed.scale**2 * np.asarray(self._solved().pointwise(_variance_at, x))
 
     def _covariance(self, x: np.ndarray, direction: Any = None) -> np.ndarray:
-        self.solver.check_joint(len(x), _POINTWISE)
-        (move, length), size = self._move(direction), capacity(len(x))
+        return self._observed.scale**2 * self._joint(_covariance, x, direction)
 
-        def blocks(move: Any) -> tuple[Array, ...]:
-            return tuple(self._kernel(x, data, self._h, size, move) for data in (True, False))
-
-        if move is None:
-            matrix = np.asarray(_covariance_in_place(self._solving_factor(), *blocks(None)))
-        else:
-            matrix = self._of_blocks(_covariance, self._solving_factor(), blocks, move)
-        return self._observed.scale**2 / length * matrix[: len(x), : len(x)]
-
-    def _prior(self, x: np.ndarray, direction: Any = None) -> tuple[np.ndarray, ...]:
+    def _joint_prior(self, x: np.ndarray, direction: Any = None) -> tuple[np.ndarray, ...]:
         """k, (N, M); κ, (M, M); the mean, (N + M,); and the joint covariance, (N + M, N + M)."""
-        self.solver.check_joint(self.point_number + len(x), "They are the data and x_pred.")
-        (move, length), size, observed = self._move(direction), capacity(len(x)), self._observed
-        blocks = (np.asarray(self._kernel(x, data, self._h, size, move)) for data in (True, False))
-        cross, own = (observed.scale**2 / length * block[: len(x)] for block in blocks)
-        cross, own, still = cross[:, : self.point_number].T, own[:, : len(x)], move is None
-        new = self._problem().mean_at(x, self._h, size, move)[: len(x)]
-        mean = np.r_[still * self.prior_mean_vec, new] * observed.scale / length
+        size, observed, still = self.point_number, self._observed, direction is None
+        solver_of(self._reading().model).check_joint(size + len(x), "They are the data and x_pred.")
+        rows = self._joint(_prior_rows, x, direction)[:, : 1 + len(x) + size]
+        own, cross = np.hsplit(observed.scale**2 * rows[:, 1:], [len(x)])
+        mean = np.r_[still * self.prior_mean_vec, rows[:, 0] + still * self._centre]
         data = still * observed.scale**2 * self.prior_covariance
-        return cross, own, mean + still * observed.offset, np.block([[data, cross], [cross.T, own]])
+        joint = np.block([[data, cross.T], [cross, own]])
+        return cross.T, own, observed.scale * mean + still * observed.offset, joint
 
     @scoped
     def posterior_mean(self, x_pred: Any) -> Result:
@@ -188,17 +158,16 @@ class Predicting(State):
         x = self._points(x_pred)
         params = self._params(self._as_hyperparameters(hyperparameters, "hyperparameters"))
         if self._observed.level and TRIAL_NOISE.get() is not None:
-            params["noise"] = TRIAL_NOISE.get()
-        return {"x": x} | dict.fromkeys(("f(x)", "m(x)"), self._mean(x, params=params))
+            params["noise_variance"] = TRIAL_NOISE.get()
+        now = self._reading()
+        mean = self._mean(x, now=solved(condition(now.model, params, now.data)))
+        return {"x": x} | dict.fromkeys(("f(x)", "m(x)"), mean)
 
     @scoped
     def posterior_mean_grad(self, x_pred: Any, direction: int | None = None) -> Result:
         """`"df/dx"`: (M,) along one axis, or (M, D) without `direction`."""
         x = self._points(x_pred)
-        if direction is None:
-            slope = self._gradients_in_x(x, of_variance=False)
-        else:
-            slope = self._mean(x, direction)
+        slope = self._observed.scale * self._slopes(mean_at, x, direction)
         named = {"x": x, "direction": "ALL" if direction is None else direction}
         return named | dict.fromkeys(("df/dx", "dm/dx"), slope)
 
@@ -215,7 +184,7 @@ class Predicting(State):
         """`"dv/dx"`, (M,), and `"dS/dx"`, (M, M); without `direction`, only `"dv/dx"`, (M, D)."""
         x = self._points(x_pred)
         if direction is None:
-            return {"x": x, "dv/dx": self._gradients_in_x(x, of_variance=True)}
+            return {"x": x, "dv/dx": self._observed.scale**2 * self._slopes(_variance_at, x, None)}
         slope = self._covariance(x, direction)
         return {"x": x, "dv/dx": slope.diagonal().copy(), "dS/dx": slope}
 
@@ -226,7 +195,7 @@ class Predicting(State):
         Its blocks are `"K"`, (N, N) with noise, `"k"`, (N, M), and `"kappa"`, (M, M).
         """
         x, size = self._points(x_pred), self.point_number
-        cross, own, mean, joint = self._prior(x)
+        cross, own, mean, joint = self._joint_prior(x)
         blocks = {"K": joint[:size, :size], "k": cross, "kappa": own}
         return {"x": x, "prior mean": mean, "S(x)": joint, "S": joint} | blocks
 
@@ -236,7 +205,7 @@ class Predicting(State):
     def gp_prior_grad(self, x_pred: Any, direction: int) -> Result:
         """The derivatives of `gp_prior`, in the same shapes, as all points move along an axis."""
         x = self._points(x_pred)
-        cross, own, mean, joint = self._prior(x, self._required(direction))
+        cross, own, mean, joint = self._joint_prior(x, self._required(direction))
         slopes = {"dk/dx": cross, "d kappa/dx": own, "d prior mean/x": mean, "dS/dx": joint}
         return {"x": x, "K": self._observed.scale**2 * self.prior_covariance} | slopes
 

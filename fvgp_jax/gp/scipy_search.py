@@ -48,7 +48,7 @@ class Constraint:
         )
 
     def value(self, params: Any) -> np.ndarray:
-        token = TRIAL_NOISE.set(params["noise"])
+        token = TRIAL_NOISE.set(params["noise_variance"])
         try:
             return np.ravel(self.function(params["h"], *self.args)).astype(float)
         finally:

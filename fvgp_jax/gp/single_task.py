@@ -8,6 +8,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.inputs import as_floats
+from fvgp_jax.gp.likelihood import Likelihood
 from fvgp_jax.gp.measures import Measuring
 from fvgp_jax.gp.state import default_kernel
 from fvgp_jax.gp.trainer import Trainable
@@ -31,7 +32,7 @@ def _method(formula: Callable[..., Array]) -> Any:
     return staticmethod(call)
 
 
-class GP(Measuring, Trainable):
+class GP(Measuring, Likelihood, Trainable):
     """A single-task Gaussian process with fvGP's interface: NumPy in and out, always float64.
 
     Args:
@@ -52,7 +53,7 @@ class GP(Measuring, Trainable):
         use_inv: Keep the inverse of the Cholesky factor, for faster posterior variances.
         ram_economy: Which form `gp_kernel_function_grad` has. Memory is economical either way.
         args: Anything; callbacks read it as `gp.args`.
-        solver: `Exact(max_points=...)`, to take more than 15,000 points.
+        solver: As for a `Model`: `Vecchia()` for large data, or `Exact(max_points=...)`.
 
     A subclass may override `default_kernel` and `default_mean_function`.
     """

@@ -2,30 +2,32 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
 import numpy as np
 
+from fvgp_jax import means, noise
 from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.pytrees import read_only
 from fvgp_jax._base.snapshots import Snapshot, few_rows, is_built_in, looks_across_rows, snapshot
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
-from fvgp_jax.gp.callbacks import Compiled, OnHost, takes, traces
+from fvgp_jax.gp.callbacks import Callback, Compiled, takes, traces
 from fvgp_jax.gp.guards import Guarded, locked, scoped
 from fvgp_jax.gp.observations import Observations, given_data
 from fvgp_jax.gp.porting import refusing_4x
-from fvgp_jax.gp.problem import Entries, Problem, spread_rows
+from fvgp_jax.gp.probes import entries, probe, same, spread_rows
+from fvgp_jax.inference.posterior import Posterior, State, condition, extended
+from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.kernels import matern32
+from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import OnHost, Prior, is_rowwise
+from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers import Exact, dense
+from fvgp_jax.solvers.protocol import Solver
 
-_TOO_LARGE = (
-    "The functional API takes any size, with Model(solver=Vecchia(neighbors=20)). If you have the "
-    "memory, pass solver=fvgp_jax.Exact(max_points={size}) to the class."
-)
 _CALLBACKS = (
     "gp_kernel_function",
     "gp_mean_function",
@@ -43,6 +45,7 @@ def default_kernel(x1: Array, x2: Array, h: Array) -> Array:
     return matern32(x1, x2, {"variance": h[0], "lengthscale": h[1 : x1.shape[1] + 1]})
 
 
+@functools.cache
 def device_named(name: str) -> Any:
     """The JAX device that a name such as "gpu:1" stands for."""
     platform, _, number = name.partition(":")
@@ -57,24 +60,26 @@ def device_named(name: str) -> Any:
         ) from None
 
 
-def as_solver(solver: Any) -> Exact:
-    """The argument `solver` of a class, checked."""
-    if not isinstance(solver, Exact | None):
-        raise TypeError(
-            f"solver must be an Exact(max_points=...), not {solver!r}. The other solvers are in "
-            "the functional API, as Model(solver=...)."
-        )
-    return solver or Exact()
+@dataclass
+class _Reading:
+    """The functions as they were last read, and what has been computed from them."""
+
+    model: Model
+    data: Data  # without a mean function, y is centred
+    probe: np.ndarray
+    post: Posterior | None = None
+    entries: np.ndarray | None = None
+    inverted: State | None = None  # for `use_inv`
 
 
-class State(Guarded):
+class Stateful(Guarded):
     """The part of `GP` that holds and changes its state."""
 
     _SET_ONCE = (
         *("input_dim", "normalize_y", "ram_economy"),
         *("input_space_dim", "output_dim", "output_num"),
     )
-    solver = Exact()
+    solver: Solver | None = None
 
     @refusing_4x
     def __init__(
@@ -94,22 +99,23 @@ class State(Guarded):
         ram_economy: bool = True,
         args: Any = None,
         *,
-        solver: Exact | None = None,
+        solver: Solver | None = None,
     ) -> None:
         self.input_dim = inputs.require_count(input_space_dim, "input_space_dim")
-        self.compute_device, self.args, self.solver = compute_device, args, as_solver(solver)
+        self.compute_device, self.args, self.solver = compute_device, args, solver
         self.normalize_y, self.use_inv, self.ram_economy = normalize_y, use_inv, ram_economy
         self._functions: tuple[Any, ...] = gp_kernel_function, gp_mean_function
         self._gradients: tuple[Any, ...] = gp_kernel_function_grad, gp_mean_function_grad
         with jax.enable_x64(True):
             given = given_data(self.input_dim, x_data, y_data, variances)
-        self._begin(self._observations(given, variances), init_hyperparameters)
+        observed = Observations.of(given, variances is not None, normalize_y)
+        self._begin(observed, init_hyperparameters)
         self.hyperparameters = self._h  # factorises
 
     @scoped
     def _begin(self, observed: Observations, hyperparameters: Any) -> None:
-        self._observed, self._compiles = observed, list[bool]()
-        self._cache: dict[str, Any] = {}
+        self._observed, self._compiles = observed, list[bool | None]()  # None for no function
+        self._last: _Reading | None = None
         self._h = self._as_hyperparameters(hyperparameters, "init_hyperparameters", any_size=True)
         if self._function(0) is None and len(self._h) <= self.input_dim:
             raise ValueError(
@@ -129,7 +135,9 @@ class State(Guarded):
                     f"{name} must take the inputs, the hyperparameters, and optionally the GP."
                 )
             plain = gradient is None and function is not None and not takes(function, count + 1)
-            self._compiles.append(plain and traces(function, *given, self._h))
+            self._compiles.append(
+                None if function is None else plain and traces(function, *given, self._h)
+            )
 
     def _function(self, which: int) -> Any:
         """The kernel (0) or the mean (1) that was given, or that a subclass has as its default."""
@@ -142,12 +150,6 @@ class State(Guarded):
         device = self.compute_device
         return device_named(device) if isinstance(device, str) else device
 
-    def _observations(
-        self, given: Data, variances: Any, before: Observations | None = None
-    ) -> Observations:
-        as_solver(self.solver).check(given, _TOO_LARGE)
-        return Observations.of(given, variances is not None, self.normalize_y, before)
-
     def _as_hyperparameters(self, value: Any, name: str, *, any_size: bool = False) -> np.ndarray:
         h = np.array(inputs.as_floats(value, name))
         if h.ndim != 1 or not (any_size or len(h) == len(self._h)):
@@ -158,48 +160,71 @@ class State(Guarded):
 
     def _adopt(self, observed: Observations, h: np.ndarray, *, appended: bool = False) -> None:
         """Take on new data and hyperparameters, or raise and keep the old."""
-        before = self._observed, self._h, self._cache
-        self._observed, self._h, self._cache = observed, h, {}  # callbacks may read the new ones
+        before = self._observed, self._h, self._last
+        self._observed, self._h, self._last = observed, h, None  # callbacks may read the new ones
         try:
-            if not (appended and self._extend(before[0], before[2])):
-                self._factor()
+            self._posterior(before[2].post if appended and self._continues(*before[::2]) else None)
         except BaseException:
-            self._observed, self._h, self._cache = before
+            self._observed, self._h, self._last = before
             raise
 
-    def _extend(self, old: Observations, cache: dict[str, Any]) -> bool:
-        """Carry a factorisation over to a few more points, if it still holds; say if it did."""
-        size, problem = len(old.data.y), self._problem()
+    def _continues(self, old: Observations, last: _Reading | None) -> bool:
+        """Whether the last factorisation holds for all but a few of the points."""
+        size, now = len(old.data.y), self._reading()
         if (
-            "factor" not in cache
-            or self.point_number - size > size // 8
+            last is None
+            or last.post is None
+            or self.point_number - size > size // 8  # beyond that a new one is as quick
+            or now.model.solver != last.model.solver
             or not np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
         ):
             return False
-        entries = cache["entries"]
-        if entries is None:
-            unchanged = problem.kernel == cache["problem"].kernel
-        else:
-            entries = problem.entries(self._h, entries.rows)
-            unchanged = entries.continues(cache["entries"])
-        if unchanged:
-            factor = problem.extended(cache["factor"], size, self._params())
-            if float(factor.log_likelihood) > -np.inf:
-                self._cache.update(factor=factor, probe=problem.probe(self._h), entries=entries)
-                return True
-        return False
+        if isinstance(now.model.kernel, OnHost):
+            return same(entries(self._prior(), self.x_data, size), last.entries)
+        return now.model.kernel == last.model.kernel
+
+    def _posterior(self, shorter: Posterior | None = None) -> Posterior:
+        """The posterior now; made from that of the first rows, if one is given."""
+        now = self._reading()
+        if now.post is None:
+            problem = now.model, self._params(), now.data
+            now.post = condition(*problem) if shorter is None else extended(shorter, *problem)
+            if isinstance(now.model.kernel, OnHost):
+                now.entries = entries(self._prior(), self.x_data, self.point_number)
+        return now.post
+
+    @property
+    def _centre(self) -> float:
+        """The prior mean if there is no mean function; else 0."""
+        return 0.0 if self._compiles[1] is not None else self._observed.mean
 
     def _params(self, h: np.ndarray | None = None) -> Params:
-        return {"h": self._h if h is None else h, "noise": np.asarray(self._observed.level)}
+        h = self._h if h is None else h
+        return {"h": h, "noise_variance": np.asarray(self._observed.level)}
 
-    def _problem(self) -> Problem:
-        if "problem" not in self._cache:
-            self._cache["problem"] = self._read_problem()
-        return self._cache["problem"]
+    def _prior(self) -> Prior:
+        return Tiled(self._reading().model, self._params())
 
-    def _read_problem(self) -> Problem:
-        """The problem with the functions as they are now, globals and attributes included."""
-        return Problem(self._piece(0), self._piece(1), self._observed.data)
+    def _reading(self) -> _Reading:
+        """The last one, unless a host function has changed since."""
+        last = self._last
+        if (
+            last is None
+            or last.model.solver is not self.solver
+            or not (
+                is_rowwise(last.model)
+                or np.array_equal(probe(Prior(last.model, self._params()), self.x_data), last.probe)
+            )
+        ):
+            last = self._last = self._read()
+        return last
+
+    def _read(self) -> _Reading:
+        """The functions as they are now, globals and attributes included."""
+        data, mean = self._observed.data, self._piece(1)
+        model = Model(self._piece(0), mean or means.zero, noise.constant, solver=self.solver)
+        values = probe(Prior(check_problem(model, data), self._params()), data.x)
+        return _Reading(model, data.unchecked(y=data.y - self._centre), values)
 
     def _piece(self, which: int) -> Any:
         name, function = _CALLBACKS[which], self._function(which)
@@ -217,7 +242,7 @@ class State(Guarded):
             gradient = functools.partial(
                 self._directions if by_direction else self._with_self, gradient
             )
-        return OnHost(name, functools.partial(self._with_self, function), gradient)
+        return Callback(name, functools.partial(self._with_self, function), gradient)
 
     def _with_self(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(*args, self) if takes(function, len(args) + 1) else function(*args)
@@ -227,21 +252,10 @@ class State(Guarded):
     ) -> Iterator[Any]:
         return (self._with_self(gradient, x1, x2, i, h) for i in range(len(h)))
 
-    def _factor(self) -> dense.Factor:
-        """The factorisation; made anew if a host function, which may read anything, has changed."""
-        problem, cache = self._problem(), self._cache
-        probe = problem.probe(self._h)
-        if "factor" not in cache or not np.array_equal(probe, cache["probe"]):
-            system, entries = problem.system(self._params()), None
-            if isinstance(problem.kernel, OnHost):
-                entries = Entries.of(system.strips[0][: self.point_number, : self.point_number])
-            cache.update(factor=problem.factor(system, self._h), probe=probe, entries=entries)
-        return cache["factor"]
-
     def __getstate__(self) -> dict[str, Any]:
         device = self.compute_device
         name = device if isinstance(device, str) else f"{device.platform}:{device.id}"
-        return super().__getstate__() | {"_cache": {}, "compute_device": name}
+        return super().__getstate__() | {"_last": None, "compute_device": name}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -250,13 +264,11 @@ class State(Guarded):
     @scoped
     def readings(self) -> list[np.ndarray]:
         """Values of the user's own kernel and mean, by which `load` knows them again."""
-        problem, x, h = self._problem(), self.x_data, self._h
-        rows, readings = x[spread_rows(len(x))], []
+        prior, x, readings = self._prior(), self.x_data, []
         if self._function(0) is not None:
-            shape = len(rows), len(x)
-            readings += [np.asarray(problem.kernel.value((rows, x), h, shape)).sum(axis=0)]
+            readings += [prior.covariance(x[spread_rows(len(x))], x).sum(axis=0)]
         if self._function(1) is not None:
-            readings += [problem.mean_at(x, h, len(x))]
+            readings += [prior.mean(x)]
         return readings
 
     @locked
@@ -265,7 +277,7 @@ class State(Guarded):
         state = self.__getstate__()
         functions = dict(zip(_CALLBACKS, (*self._functions, *self._gradients), strict=True))
         settings = {name: state[name] for name in _SETTINGS if name in state}
-        return settings | functions | vars(self._observed) | {"hyperparameters": self._h}
+        return settings | functions | vars(replace(self._observed)) | {"hyperparameters": self._h}
 
     @classmethod
     def from_description(cls, hyperparameters: np.ndarray, **described: Any) -> Self:
@@ -300,7 +312,8 @@ class State(Guarded):
                 "When appending, give variances if and only if the earlier data had them."
             )
         given = before.updated(given, append=append)
-        self._adopt(self._observations(given, variances, before), self._h, appended=append)
+        observed = Observations.of(given, variances is not None, self.normalize_y, before)
+        self._adopt(observed, self._h, appended=append)
 
     @property
     def hyperparameters(self) -> np.ndarray:
@@ -337,34 +350,11 @@ class State(Guarded):
     @scoped
     def prior_covariance(self) -> np.ndarray:
         """The kernel's matrix at the data plus the noise variances, (N, N)."""
-        matrix, size = self._problem().system(self._params()).strips[0], self.point_number
-        return read_only(np.asarray(matrix)[:size, :size] + np.diag(self.variances))
+        matrix = self._prior().covariance(self.x_data, self.x_data)
+        return read_only(matrix + np.diag(self.variances))
 
     @property
     @scoped
     def prior_mean_vec(self) -> np.ndarray:
         """The prior mean at the data, (N,)."""
-        size = self.point_number
-        return read_only(self._problem().mean_at(self.x_data, self._h, capacity(size))[:size])
-
-    @scoped
-    def log_likelihood(self, hyperparameters: Any) -> float:
-        """The log marginal likelihood at hyperparameters (H,); -inf where it does not exist."""
-        h = self._as_hyperparameters(hyperparameters, "hyperparameters")
-        return self._problem().log_likelihood(self._params(h))
-
-    def neg_log_likelihood(self, hyperparameters: Any) -> float:
-        """Minus `log_likelihood`."""
-        return -self.log_likelihood(hyperparameters)
-
-    @scoped
-    def neg_log_likelihood_gradient(self, hyperparameters: Any) -> np.ndarray:
-        """The gradient of `neg_log_likelihood`, (H,)."""
-        h = self._as_hyperparameters(hyperparameters, "hyperparameters")
-        return -self._problem().with_gradient(self._params(h))[1]["h"]
-
-    @scoped
-    def neg_log_likelihood_hessian(self, hyperparameters: Any) -> np.ndarray:
-        """The Hessian of `neg_log_likelihood`, (H, H)."""
-        h = self._as_hyperparameters(hyperparameters, "hyperparameters")
-        return -self._problem().hessian(self._params(h))
+        return read_only(self._prior().mean(self.x_data) + self._centre)

@@ -14,9 +14,10 @@ from fvgp_jax._base.snapshots import is_built_in
 from fvgp_jax.data import inputs
 from fvgp_jax.gp.background import Training
 from fvgp_jax.gp.guards import in_float64, locked, scoped
-from fvgp_jax.gp.problem import Problem
 from fvgp_jax.gp.scipy_search import Constraint, ScipySearch
-from fvgp_jax.gp.state import State
+from fvgp_jax.gp.state import Stateful
+from fvgp_jax.inference.likelihood import log_likelihood_of
+from fvgp_jax.inference.problem import check_problem, posed, prepared
 from fvgp_jax.noise import noise_default
 from fvgp_jax.optimize.evolution import Evolution
 from fvgp_jax.optimize.hgdl import HGDL
@@ -30,8 +31,9 @@ from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.mcmc import sample_loss
-from fvgp_jax.training.objective import require_room
+from fvgp_jax.training.objective import loss_in
 from fvgp_jax.training.overrides import overridden
+from fvgp_jax.training.warm_start import warm_start
 
 _EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
 
@@ -140,7 +142,7 @@ def _restarts_without_noise(
     return np.column_stack([chosen, np.full(len(chosen), optima[0, -1])])
 
 
-class Trainable(State):
+class Trainable(Stateful):
     """Where no variances were given, the built-in methods also learn the one noise level."""
 
     def _space(self, hyperparameter_bounds: Any, init_hyperparameters: Any) -> Space:
@@ -161,7 +163,7 @@ class Trainable(State):
         data, level = self._observed.data, self._observed.level
         usual = noise_default(Hints(data.x, data.y, data.valid))
         noise = Bounds(min(usual.low, level), max(usual.high, level)) if level else Bounds(0.0, 0.0)
-        bounds = on_host({"h": Bounds(*box.T), "noise": noise})
+        bounds = on_host({"h": Bounds(*box.T), "noise_variance": noise})
         return Space.of(overridden(None, self._params(h), bounds, None), np.float64)
 
     def _require_own_objective(self) -> None:
@@ -171,14 +173,16 @@ class Trainable(State):
                 "call. Pass a function that optimises it as train(method=...)."
             )
 
-    def _search(
-        self, problem: Problem, space: Space, options: Options, untrained_noise: bool
-    ) -> Params:
+    def _loss(self, space: Space, *, compiled: bool = False) -> Loss:
+        """What training minimises, with the functions as they are now."""
+        now = self._read()
+        model = check_problem(now.model, now.data, compiled=compiled)
+        return warm_start(loss_in(space, model, now.data, None, compiled=compiled), now.data).loss
+
+    def _search(self, space: Space, options: Options) -> Params:
         """The best params that a built-in method finds."""
         limits, origin = options.limits(space), np.zeros(len(space.lower))
-        loss: Loss = problem.loss(space, traced=options.method == "mcmc")
-        if problem.compiled:
-            require_room(loss, self.solver.max_memory)
+        loss = self._loss(space, compiled=options.method == "mcmc")
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))
@@ -186,7 +190,7 @@ class Trainable(State):
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
             starts = list(spread_starts(space, options.pop_size))
-            if untrained_noise:
+            if self._observed.level and not self._observed.learned:
                 # From the tiny default level, noisy data is explained as a rough function.
                 starts.append(np.r_[origin[:-1], np.log(1e3)])
             outcomes = [options.local_search()(loss, limits, start) for start in starts]
@@ -205,8 +209,8 @@ class Trainable(State):
     @locked
     def _take(self, params: Params, *, learned: bool = True) -> np.ndarray:
         observed = self._observed
-        if observed.level and params["noise"] and learned:
-            observed = replace(observed, level=float(params["noise"]), learned=True)
+        if observed.level and params["noise_variance"] and learned:
+            observed = replace(observed, level=float(params["noise_variance"]), learned=True)
         self._adopt(observed, self._as_hyperparameters(params["h"], "The trained hyperparameters"))
         return self._h.copy()
 
@@ -262,11 +266,9 @@ class Trainable(State):
         # The search holds no lock, so that other threads can predict, as its constraints may.
         with self._lock:
             space, trial = self._space(hyperparameter_bounds, init_hyperparameters), copy.copy(self)
-            problem, observed = self._read_problem(), self._observed
         if not callable(method):
             self._require_own_objective()
-            untrained_noise = observed.level > 0 and not observed.learned
-            return self._take(self._search(problem, space, options, untrained_noise))
+            return self._take(trial._search(space, options))
         start = space.params(0 * space.start)["h"]
         trial.hyperparameters = start
         trial.hyperparameter_bounds = np.column_stack([space.low, space.high])[:-1]  # type: ignore[attr-defined]
@@ -306,18 +308,22 @@ class Trainable(State):
         space, hgdl = self._space(hyperparameter_bounds, init_hyperparameters), options.hgdl()
         space.require_bounded("train_async")
         self._require_own_objective()
-        loss = copy.copy(self)._problem().loss(space)  # callbacks see the data as it is now
+        loss = copy.copy(self)._loss(space)  # callbacks see the data as it is now
         search = hgdl.run(options.key(), loss, options.limits(space))
         return Training(search, space, hgdl.stop, dask_client)
 
     @scoped
     def update_hyperparameters(self, opt_obj: Training) -> np.ndarray:
         """Adopt the best so far, unless it is worse on the present data. Returns (H,)."""
-        params, problem = opt_obj.best_params(), self._read_problem()
+        params, now = opt_obj.best_params(), self._read()
         if params is not None:
-            if not (self._observed.level and params["noise"]):
-                params["noise"] = self._params()["noise"]
-            if problem.log_likelihood(params) > problem.log_likelihood(self._params()):
+            if not (self._observed.level and params["noise_variance"]):
+                params["noise_variance"] = self._params()["noise_variance"]
+            data = prepared(now.model, params, now.data)
+            new, old = (
+                log_likelihood_of(*posed(now.model, p, data)) for p in (params, self._params())
+            )
+            if new > old:
                 self._take(params)
         return self._h.copy()
 

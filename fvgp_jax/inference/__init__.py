@@ -1,10 +1,18 @@
-"""The posterior: conditioning on data, and what follows from it."""
+"""The likelihood, conditioning, and all that a posterior answers: once, for every solver."""
 
 from fvgp_jax.inference.draws import predict_averaged, sample
-from fvgp_jax.inference.exact_only import append, leave_one_out, predict_term
 from fvgp_jax.inference.functions import FunctionDraw, sample_function
 from fvgp_jax.inference.information import entropy, information_gain, kl_divergence, overlap
-from fvgp_jax.inference.prediction import Posterior, Prediction, condition, covariance, predict
+from fvgp_jax.inference.likelihood import log_likelihood
+from fvgp_jax.inference.posterior import Posterior, append, condition
+from fvgp_jax.inference.prediction import (
+    Prediction,
+    covariance,
+    leave_one_out,
+    predict,
+    predict_term,
+)
+from fvgp_jax.inference.problem import prepare
 
 __all__ = [
     "FunctionDraw",
@@ -17,10 +25,12 @@ __all__ = [
     "information_gain",
     "kl_divergence",
     "leave_one_out",
+    "log_likelihood",
     "overlap",
     "predict",
     "predict_averaged",
     "predict_term",
+    "prepare",
     "sample",
     "sample_function",
 ]

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, on_host
@@ -16,18 +15,14 @@ from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import as_key, require_count
-from fvgp_jax.inference.prediction import (
-    Posterior,
-    Prediction,
-    condition,
-    jointly,
-    predict,
-    solved,
-)
+from fvgp_jax.inference.posterior import Posterior, State, condition, solved
+from fvgp_jax.inference.prediction import Prediction, covariance_at, mean_at, predict
+from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.model.model import Model
-from fvgp_jax.parameters.trees import Params, as_params
-from fvgp_jax.solvers import dense, solver_of
-from fvgp_jax.solvers.likelihood import check_problem
+from fvgp_jax.model.prior import Prior, compiled_unless_eager
+from fvgp_jax.parameters.trees import as_params
+from fvgp_jax.solvers.gaussian import floored_noise
+from fvgp_jax.solvers.triangular import cholesky, with_diagonal
 
 
 def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
@@ -42,20 +37,25 @@ def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
     require_memory(3 * count * capacity(len(x)), call, "Make fewer at a time, with new keys.")
     advice = "sample_function draws at any number of points, and predict gives their variances."
     # A point's draws depend on the points before it only, so padding changes none.
-    draws = jointly(partial(_draw, *now[:3], key, count), now, x, advice, axes=1)
-    return draws if len(shape) == 1 else draws.reshape(count, *shape)
+    white = _normal(key, capacity(len(x)), count, x.dtype)
+    draws = now.jointly(partial(_draw, white=on_host(white)), x, advice, axes=1)
+    return now.placed(draws.reshape(count, *shape), x)
 
 
-@partial(jax.jit, static_argnames=("model", "count"))
-def _draw(model: Model, params: Params, state: Any, key: Array, count: int, x: Array) -> Array:
-    matrix = solver_of(model).covariance(model, params, state, x)
+@jax.jit(static_argnums=(1, 2, 3))
+def _normal(key: Array, points: int, count: int, dtype: Any) -> Array:
+    white = jax.random.normal(key, (points * count,), dtype)  # a flat shape compiles faster
+    return white.reshape(points, count)
+
+
+@compiled_unless_eager
+def _draw(prior: Prior, state: State, x: Array, white: Array) -> Array:
+    matrix = covariance_at(prior, state, x)
     # The matrix is a difference of terms as large as the prior, which sets its rounding error.
-    prior = model.variance(params, model.features_at(params, x))
-    jitter = dense.floored_noise(prior, 0 * prior) + jnp.finfo(x.dtype).tiny
-    upper = dense.cholesky(matrix + dense.diagonal_matrix(jitter))
-    mean, _ = solver_of(model).moments(model, params, state, x)
-    white = jax.random.normal(key, (len(x) * count,), x.dtype)  # a flat shape compiles faster
-    return mean[None] + white.reshape(len(x), count).T @ upper
+    variance = prior.variance(prior.points(x))
+    floor = floored_noise(variance, 0 * variance) + np.finfo(x.dtype).tiny
+    upper = cholesky(with_diagonal(matrix, matrix.diagonal() + floor))
+    return mean_at(prior, state, x)[None] + white[: len(x)].T @ upper
 
 
 def predict_averaged(

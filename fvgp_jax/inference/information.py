@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, namespace
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax.data import inputs
-from fvgp_jax.inference.prediction import Posterior, covariance, known_noise, solved
+from fvgp_jax.inference.posterior import Posterior, solved
+from fvgp_jax.inference.prediction import covariance, known_noise
 
 
 class Overlap(NamedTuple):
@@ -126,9 +127,8 @@ def information_gain(post: Posterior, x_new: Any, *, noise_variance: Any = 0.0) 
     """
     now = solved(post)
     x, shape = now.queries(x_new)
-    noise = known_noise(noise_variance, x_new, x, shape, now.data) + now.model.noise_at(
-        now.params, x
-    )
+    known = known_noise(noise_variance, x_new, x, shape, now.data)
+    noise = known + now.prior.noise(on_host(x))
     if not is_traced(noise) and not np.all(noise > 0):
         raise ValueError("Exact measurements teach infinitely much. Pass a noise_variance above 0.")
     return unchecked_gain(covariance(post, x), noise)

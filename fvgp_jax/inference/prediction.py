@@ -1,114 +1,18 @@
-"""`condition` a model on data, then `predict`."""
+"""What a posterior says of the function: at new points, of one term, and at left-out data."""
 
-from collections.abc import Callable
-from dataclasses import field
+import math
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace, on_host
-from fvgp_jax._base.blocks import map_points
-from fvgp_jax._base.padding import capacity, pad_rows
-from fvgp_jax._base.placement import placed_like, to_device_of
-from fvgp_jax._base.pytrees import STATIC
+from fvgp_jax._base.arrays import Array, namespace, on_host
+from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
-from fvgp_jax.data.data import Data, at_capacity, require_single
-from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
+from fvgp_jax.data.data import Data
+from fvgp_jax.inference.posterior import Posterior, State, planned, solved
+from fvgp_jax.inference.problem import system_of
+from fvgp_jax.kernels.composed import Sum
 from fvgp_jax.model.model import Model
-from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers.likelihood import (
-    check_problem,
-    log_likelihood,
-    read_params,
-    require_factorized,
-    require_sound,
-    solver_of,
-)
-
-T = TypeVar("T")
-
-_PADDED_UP_TO = 4000  # points; a larger matrix costs more to cut to size than to compile for
-
-
-@conditioned_pytree
-class Posterior(Conditioned):
-    """A model conditioned on data. A pytree: it passes into and out of jit and vmap.
-
-    It keeps to what the model's functions computed when it was made. After an assignment to an
-    entry of `params`, or as a copy or a pickle, it is conditioned anew when it is next used.
-
-    Attributes:
-        model, params, data: What `condition` was given.
-    """
-
-    model: Model = field(metadata=STATIC)
-    params: Params
-    data: Data
-
-    def conditioned_anew(self) -> "Posterior":
-        if isinstance(self.data, Data) and self.data.x.ndim > 2:
-            again = jax.vmap(lambda *member: Posterior(self.model, *member).conditioned_anew())
-            return again(self.params, self.data)
-        return condition(self.model, self.params, self.data)
-
-    @property
-    def log_likelihood(self) -> Array:
-        """The log marginal likelihood; -inf if the factorisation failed under a transform."""
-        post = self.current()
-        if hasattr(post.state, "log_likelihood"):
-            return post.state.log_likelihood
-        return log_likelihood(post.snapshot, post.params, post.data)
-
-    @property
-    def jitter(self) -> Array:
-        """The most variance that was added to a point's noise to keep the matrix factorisable."""
-        return self.state.jitter
-
-
-class Solved(NamedTuple):
-    """What every answer of a posterior is computed from."""
-
-    model: Model
-    params: Params
-    state: Any
-    data: Data
-
-    def queries(self, x_new: Any) -> tuple[Array, tuple[int, ...]]:
-        """Prediction points as (M, D), checked against the data; and the shape of an answer."""
-        return inputs.as_queries(x_new, self.data.x, self.data.schema)
-
-    def answer(self, values: T, x: Array, shape: tuple[int, ...]) -> T:
-        """Values at x, (M, ...), in the shape of an answer; an error if concrete and not finite."""
-        require_finite_at(values, self.model, self.params, x)
-        return values if len(shape) == 1 else jax.tree.map(lambda a: a.reshape(shape), values)
-
-
-def solved(post: Posterior) -> Solved:
-    """The present parts of one posterior whose precision is available; else a refusal."""
-    if not isinstance(post, Posterior):
-        raise TypeError(
-            f"post must come from condition(model, params, data), not be a {type(post).__name__}."
-        )
-    require_single(post.data)
-    post, snapshot, state = post.parts()
-    return Solved(snapshot, post.params, state, post.data)
-
-
-def require_finite_at(values: PyTree, model: Model, params: Params, x: Array) -> None:
-    """If concrete values at x, each (M,), are not all finite, find the cause and raise it."""
-    finite = is_traced(values) or np.isfinite(sum(map(np.asarray, jax.tree.leaves(values))))
-    if not np.all(finite):
-        row = np.argmin(finite)
-        try:
-            require_sound(model, params, np.asarray(x)[row : row + 1])
-        except ValueError as error:
-            raise ValueError(f"Cannot predict at {np.asarray(x)[row]}. {error}") from None
-        raise ValueError(
-            f"The prediction at {np.asarray(x)[row]} is not finite. If this posterior was made "
-            "under a transform, call condition outside it to see why."
-        )
+from fvgp_jax.model.prior import Prior, compiled_unless_eager
 
 
 class Prediction(NamedTuple):
@@ -123,21 +27,6 @@ class Prediction(NamedTuple):
         return namespace(self.variance).sqrt(self.variance)
 
 
-def condition(model: Model, params: Params, data: Data) -> Posterior:
-    """The posterior of `model` at fixed `params`, given `data`."""
-    checked = check_problem(model, data)
-    params = read_params(model, params, data)
-    snapshot = checked.snapshot(params, data.x)
-    state = _condition(snapshot, params, at_capacity(data, params))
-    require_factorized(state.usable, checked, params, data)
-    return Posterior(model, to_device_of(params, data), data).holding(snapshot, state)
-
-
-@partial(jax.jit, static_argnames="model")
-def _condition(model: Model, params: Params, data: Data) -> Any:
-    return solver_of(model).condition(model, params, data)
-
-
 def predict(
     post: Posterior, x_new: Any, *, with_noise: bool = False, noise_variance: Any = None
 ) -> Prediction:
@@ -150,19 +39,17 @@ def predict(
         with_noise: Add the model's noise, to predict a new measurement and not the function.
         noise_variance: Known noise of the new measurements to add, (M,) or one number.
     """
-    model, params, state, data = now = solved(post)
+    now = solved(post)
     x, shape = now.queries(x_new)
-    if with_noise and model.noise is None and noise_variance is None:
+    if with_noise and now.prior.model.noise is None and noise_variance is None:
         raise ValueError(
             "with_noise adds the model's noise, but this model has noise=None. Give the new "
             "measurements' own with noise_variance=."
         )
-    block = partial(_predict, model, params, state, with_noise=bool(with_noise))
-    prediction = map_points(block, x, solver_of(model).width(len(data.y)), (params, state))
+    mean, variance = now.pointwise(moments_at, x, with_noise=bool(with_noise))
     if noise_variance is not None:
-        known = known_noise(noise_variance, x_new, x, shape, data)
-        prediction = prediction._replace(variance=prediction.variance + known)
-    return now.answer(prediction, x, shape)
+        variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
+    return now.placed(Prediction(mean.reshape(shape), variance.reshape(shape)), x)
 
 
 def known_noise(
@@ -180,10 +67,17 @@ def known_noise(
     return known
 
 
-@partial(jax.jit, static_argnames=("model", "with_noise"))
-def _predict(model: Model, params: Params, state: Any, x: Array, with_noise: bool) -> Prediction:
-    mean, variance = solver_of(model).moments(model, params, state, x)
-    return Prediction(mean, variance + model.noise_at(params, x) if with_noise else variance)
+@partial(compiled_unless_eager, static="with_noise")
+def moments_at(prior: Prior, state: State, x: Array, with_noise: bool = False) -> Prediction:
+    """`predict` for one block of checked points."""
+    shift, variance = state.factor.moments(prior, state.weights, prior.points(x))
+    return Prediction(prior.mean(x) + shift, variance + prior.noise(x) if with_noise else variance)
+
+
+@compiled_unless_eager
+def mean_at(prior: Prior, state: State, x: Array) -> Array:
+    """The first of `moments_at` alone, which needs no solve."""
+    return prior.mean(x) + state.factor.shift(prior, state.weights, prior.points(x))
 
 
 def covariance(post: Posterior, x_new: Any) -> Array:
@@ -194,25 +88,54 @@ def covariance(post: Posterior, x_new: Any) -> Array:
     now = solved(post)
     x, shape = now.queries(x_new)
     advice = "predict gives the variances at any number of points."
-    matrix = jointly(partial(_covariance, *now[:3]), now, x, advice, axes=2)
-    return matrix if len(shape) == 1 else matrix.reshape(*shape, *shape)
+    return now.placed(now.jointly(covariance_at, x, advice, axes=2).reshape(*shape, *shape), x)
 
 
-def jointly(
-    function: Callable[[Array], Array], now: Solved, x: Array, advice: str, axes: int
-) -> Array:
-    """A compiled function of all the points x, (M, D), at once, whose last `axes` are M long."""
-    solver_of(now.model).check_joint(len(x), advice)
-    padded = not is_traced(x, now.params, now.state) and 0 < len(x) <= _PADDED_UP_TO
-    result = function(pad_rows(x, capacity(len(x)), repeat=True) if padded else x)
-    if padded:
-        result = placed_like(on_host(result)[..., *[slice(len(x))] * axes], now.state)
-    if not is_traced(result):
-        values = np.asarray(result)
-        require_finite_at(values.diagonal() if axes == 2 else values[0], now.model, now.params, x)
-    return result
+@compiled_unless_eager
+def covariance_at(prior: Prior, state: State, x: Array) -> Array:
+    """`covariance` for checked points."""
+    return state.factor.covariance(prior, prior.points(x))
 
 
-@partial(jax.jit, static_argnames="model")
-def _covariance(model: Model, params: Params, state: Any, x: Array) -> Array:
-    return solver_of(model).covariance(model, params, state, x)
+def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
+    """The part of the prediction that one term of a `Sum` kernel explains: (M,) and (M,).
+
+    `name` is the term's, with dots for nested sums. The prior mean is in no term.
+    """
+    now = solved(post)
+    x, shape = now.queries(x_new)
+    mean, variance = now.pointwise(_term_at, x, name=name)
+    return now.placed(Prediction(mean.reshape(shape), variance.reshape(shape)), x)
+
+
+@partial(compiled_unless_eager, static="name")
+def _term_at(prior: Prior, state: State, x: Array, name: str) -> Prediction:
+    kernel, params = prior.model.kernel, prior.params
+    for part in name.split("."):
+        terms = dict(kernel.terms) if isinstance(kernel, Sum) else {}
+        if part not in terms:
+            raise ValueError(
+                f"name must be a term of a Sum kernel, one of {list(terms)}, not {part!r}."
+            )
+        kernel, params = terms[part], params[part]
+    term = type(prior)(Model(kernel), params)
+    return Prediction(*state.factor.moments(prior, state.weights, prior.points(x), term))
+
+
+def leave_one_out(post: Posterior) -> Prediction:
+    """The prediction of each observation from all the others, noise included: (N,) and (N,).
+
+    In closed form, at the posterior's parameters. Masked rows are NaN.
+    """
+    solved(post)
+    prior, state, data = now = solved(planned(post))
+    left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(len(state.weights)))
+    return now.placed(take(left_out, slice(len(data.y))))
+
+
+@compiled_unless_eager
+def _left_out(prior: Prior, state: State, data: Data) -> Prediction:
+    data, factor = data.filled(), state.factor
+    xp = namespace(data)
+    variance = 1 / xp.where(data.valid, factor.inverse_diagonal(prior), math.nan)
+    return Prediction(data.y - variance * factor.solve(prior, system_of(prior, data)[1]), variance)

@@ -19,13 +19,17 @@ from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.devices import Devices, shard_rows
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.threads import imported, in_background
+from fvgp_jax._base.tuning import CACHED_ENTRIES
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema
+from fvgp_jax.inference.likelihood import log_likelihood_of
+from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers import Exact, solver_of
+from fvgp_jax.solvers import solver_of
 
 _ONE_AT_A_TIME = 1000  # stations, beyond which fields are smoothed singly
 _PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components that fade away
@@ -44,7 +48,7 @@ class Learner(NamedTuple):
 
     point: Array
     momentum: Array
-    size: Array
+    second_moment: Array
 
 
 class Smoothed(NamedTuple):
@@ -104,7 +108,7 @@ class Smoother:
     def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
         # The fields go through vmap in blocks that fit the cache and serve every K.
         size = len(self.layout.y)
-        block = 1 if size > _ONE_AT_A_TIME else 3 * min(max(2**16 // size**2, 1), 4)
+        block = 1 if size > _ONE_AT_A_TIME else 3 * min(max(CACHED_ENTRIES // size**2, 1), 4)
         shape = fields[1].values.shape[:2]
         flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
         traced = is_traced(self, fields)
@@ -136,8 +140,8 @@ def factorized(model: Model, gps: Field, x: Array, valid: Array) -> Any:
     """The solver's state for each of the fields, with their leading axes (K, C)."""
 
     def one(gp: Field) -> Any:
-        data = Data.tree_unflatten(Schema(), (x, gp.y, gp.noise_variance, valid, None))
-        return solver_of(model).condition(model, gp.params, data)
+        data = Data.tree_unflatten(Schema(), (x, gp.y, gp.noise_variance, valid))
+        return state_of(Prior(model, gp.params), data)
 
     return map_fields(one, gps, gps.centre.shape)
 
@@ -177,16 +181,17 @@ def _smooth(
         about, data, local = smoother.problem(
             point, observed._replace(values=values, noise=noise), *standard
         )
-        value = solver_of(model).log_likelihood(model, about.params, data)
+        value = log_likelihood_of(Prior(model, about.params), data)
         return value - jnp.sum(jnp.log(local), where=valid) - _PRIOR_PRECISION * point @ point / 2
 
-    # The same gradient holds the posterior: its entries are -C⁻¹y and ((C⁻¹y)² - diag C⁻¹) / 2.
+    # The same gradient holds the posterior. With r the residual, the slope in the values is -C⁻¹r,
+    # and for an exact solver that in the noise is ((C⁻¹r)² - diag C⁻¹) / 2.
     slope, d_values, d_noise = jax.grad(log_density, (0, 1, 2))(learner.point, values, noise)
     precision = d_values**2 - 2 * d_noise
-    if not isinstance(solver_of(model), Exact):  # there the second holds only for y at its mean
+    if not solver_of(model).exact:
         about, data, local = smoother.problem(learner.point, observed, *standard)
-        mean = about.centre + local * model.mean_at(about.params, data.x)
-        precision = -2 * jax.grad(log_density, 2)(learner.point, mean, noise)
+        prior = Prior(model, about.params)
+        precision = state_of(prior, data).factor.inverse_diagonal(prior) / local**2
     precision = jnp.maximum(precision, 1e-30)
     smoothed = Smoothed(
         values + noise * d_values,
@@ -194,7 +199,7 @@ def _smooth(
         values + d_values / precision,
         jnp.clip(1 / precision - noise, 0, 100),
     )
-    adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.size)
+    adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.second_moment)
     step, adam = optax.scale_by_adam(b1=0.5, b2=0.8, eps=1e-2).update(slope, adam)
     own = np.array([[0, -30], [4, 30]], slope.dtype)  # the ranges of the power and the shift
     lower, upper = jnp.r_[smoother.space.lower, own[0]], jnp.r_[smoother.space.upper, own[1]]

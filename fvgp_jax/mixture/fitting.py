@@ -20,6 +20,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
+from fvgp_jax.inference.problem import check_problem, prepare
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
@@ -29,8 +30,7 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.hints import Hints, starts_of
 from fvgp_jax.parameters.trees import Params, as_params
-from fvgp_jax.solvers import prepare, solver_of
-from fvgp_jax.solvers.likelihood import check_problem
+from fvgp_jax.solvers import solver_of
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import MEASURED_FROM, training_loss
 
@@ -208,13 +208,14 @@ def _smoother(
     x, valid, y = stations.x, stations.valid, moments.mean[:, 0]
     hints = Hints(x, y, valid)
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
-    layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid, None))
+    layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid))
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
     parameters = resolve(model, real, *overrides)
     if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
         params, bounds, fixed = overrides
-        training_loss(model, real, params, bounds, fixed, None)  # refuses too heavy a kernel
+        # This refuses too heavy a kernel.
+        training_loss(model, real, params, bounds, fixed, None, compiled=True)
     start = as_params(starts_of(parameters), x.dtype)
-    model = check_problem(model, real).snapshot(start, x)
+    model = check_problem(model, real, compiled=True).snapshot(start, x)
     layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)
     return Smoother(model, devices, Space.of(parameters, x.dtype), layout)

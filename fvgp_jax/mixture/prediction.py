@@ -12,12 +12,13 @@ from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax.data import inputs
+from fvgp_jax.inference.prediction import moments_at
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fields import Field, log_spread, map_fields
 from fvgp_jax.mixture.fitting import MixtureFit
 from fvgp_jax.mixture.vector import VectorMixture
-from fvgp_jax.solvers import solver_of
+from fvgp_jax.model.prior import Prior
 
 
 def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:
@@ -69,8 +70,7 @@ def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
 
     def latent(field: tuple[Field, Any]) -> tuple[Array, Array]:
         gp, state = field
-        mean, variance = solver_of(model).moments(model, gp.params, state, x)
-        return mean, variance + model.noise_at(gp.params, x)
+        return moments_at(Prior(model, gp.params), state, x, with_noise=True)
 
     moments = map_fields(latent, (gps, fitted.state), gps.centre.shape)
     g, variance = (a.transpose(2, 0, 1) for a in moments)

@@ -51,7 +51,7 @@ class Model:
                     f"{name} must be a function, not {piece!r}. Numbers belong in params, known "
                     "noise in Data(noise_variance=), and no mean is mean=means.zero."
                 )
-        is_solver = hasattr(self.solver, "moments") and not isinstance(self.solver, type)
+        is_solver = hasattr(self.solver, "factor") and not isinstance(self.solver, type)
         if self.solver is not None and not is_solver:
             raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.arrays import Array, is_eager, is_traced
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.tuning import CACHED_ENTRIES
 from fvgp_jax.optimize.space import Space
 
 
@@ -41,6 +43,8 @@ class Loss:
 
     def is_traced(self) -> bool:
         """Whether the loss holds traced values, or its functions close over some."""
+        if is_eager():
+            return False
         if is_traced(self):
             return True
         # jit turns such values into further arguments. Training is about to need this trace.
@@ -50,7 +54,7 @@ class Loss:
 
 @jax.jit
 def _at(loss: Loss, points: Array) -> Array:
-    block = min(2**16 // loss.rows() ** 2, len(points))
+    block = min(CACHED_ENTRIES // loss.rows() ** 2, len(points))
     if block < 2:
         return jax.lax.map(loss, points)
     return map_blocks(jax.vmap(loss), points, block, traced=True)
@@ -60,3 +64,25 @@ def _at(loss: Loss, points: Array) -> Array:
 def value_and_gradient(function: Any, point: Array) -> tuple[Array, Array]:
     """Of a function that is a pytree."""
     return jax.value_and_grad(function)(point)
+
+
+@pytree
+class EagerLoss(Loss):
+    """A loss that an eager call does not compile whole, so that its size compiles nothing.
+
+    Its objective also has `value(params)`, and `with_gradient(params)` in the flattened params.
+    """
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]:
+        if not is_eager():
+            return super().with_gradient(point)
+        point = np.asarray(point)
+        with np.errstate(all="ignore"):
+            value, gradient = self.objective.with_gradient(self.space.params(point))
+            return np.asarray(-value), (-gradient * self.space.slope(point)).astype(point.dtype)
+
+    def at(self, points: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return -np.array(
+                [self.objective.value(self.space.params(u)) for u in np.asarray(points)]
+            )

@@ -7,9 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax.data.data import Data
 from fvgp_jax.parameters.trees import is_number_list, path_name
 from fvgp_jax.saving import checks
 from fvgp_jax.saving.records import FUNCTIONS, GIVEN_AGAIN, RECORDS
+from fvgp_jax.solvers.prepared import Prepared
 
 _CONTAINERS = {"list": list, "tuple": tuple}
 _KINDS = "biufcUSmM"  # of arrays: all that NumPy writes without pickle or fields
@@ -44,7 +46,7 @@ class Encoder:
         return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
 
     def encode(self, value: Any) -> Any:
-        kind = type(value)
+        kind = Data if type(value) is Prepared else type(value)
         if value is None or kind in (bool, int, float, str):
             return value
         if kind is np.ma.MaskedArray:

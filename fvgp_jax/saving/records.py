@@ -23,6 +23,8 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
 from fvgp_jax.solvers import Exact, Vecchia
+from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.vecchia import Neighbors
 from fvgp_jax.training import Fit, Samples
 
 
@@ -53,7 +55,13 @@ def _described(kind: Any) -> Record:
 def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neighbors: Any) -> Data:
     if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
         raise ValueError("the arrays of its data have unlike lengths")
-    return Data.tree_unflatten(schema, read_only((x, y, noise_variance, valid, neighbors)))
+    data = Data.tree_unflatten(schema, (x, y, noise_variance, valid))
+    return read_only(Prepared.of(data, None if neighbors is None else Neighbors(neighbors)))
+
+
+def _data_fields(data: Data) -> dict[str, Any]:
+    fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
+    return fields | {"neighbors": getattr(plan_of(data), "sets", None)}
 
 
 FUNCTIONS = {
@@ -98,7 +106,7 @@ RECORDS = {
         lambda schema: {"columns": list(map(tuple, schema.columns)), "outputs": schema.outputs},
         lambda columns, outputs: Schema(tuple(map(Column._make, columns)), outputs),
     ),
-    "Data": _plain(Data, "schema x y noise_variance valid neighbors", _data),
+    "Data": Record(Data, _data_fields, _data),
     "Bounds": _plain(Bounds, "low high"),
     "Fit": _plain(Fit, "params log_likelihood converged status steps bounds"),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),

@@ -1,42 +1,46 @@
 """A batch of small Gaussians, of which only the last entry given the others counts.
 
-It has the interface of `dense`, for a `System` that is one strip with a leading batch axis.
+It has the interface of `strips`, for a `System` that is one strip with a leading batch axis.
 """
 
 import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
-from fvgp_jax.solvers import dense
+from fvgp_jax.solvers.gaussian import pull_diagonal, white_log_density
+from fvgp_jax.solvers.strips import System, eliminate
+from fvgp_jax.solvers.triangular import unwhiten, with_diagonal
 
 
-def log_density(system: dense.System) -> Array:
+def log_density(system: System) -> Array:
     """Σ log p(last | the others); -inf if a matrix is not positive definite."""
     return jax.vmap(_conditional)(system)[0].sum()
 
 
-def log_density_and_gradient(
-    system: dense.System,
-) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
+def log_density_and_gradient(system: System) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
     """The same, and its gradient in the matrices, the noise and the residuals."""
     values, gradients = jax.vmap(_conditional)(system)
     return values.sum(), gradients
 
 
-def _conditional(system: dense.System) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
+def innovation(system: System) -> Array:
+    """For one Gaussian, the vector u that makes u · residual its last entry's whitened value."""
+    ((upper, _, white),), _ = eliminate(system)
+    return unwhiten(upper, jnp.zeros_like(white).at[-1].set(system.valid[-1]))
+
+
+def _conditional(system: System) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
     """With the innovation z = u · residual and the others' weights a, the gradient in the matrix
     is ((z² - 1) u uᵀ + z (u aᵀ + a uᵀ)) / 2: it needs no inverse.
     """
     (matrix,), counts = system.strips, system.valid[-1]
-    ((upper, _, white),), _ = dense.eliminate(system)
+    ((upper, _, white),), _ = eliminate(system)
     last = jnp.arange(len(white)) == len(white) - 1
-    u, a = dense.unwhiten(
+    u, a = unwhiten(
         upper, jnp.stack([last * counts, jnp.where(last, 0, white)]).astype(white.dtype)
     )
     z = white[-1]
-    value = dense.white_log_density(white[-1:], upper[-1:, -1], counts[None])
+    value = white_log_density(white[-1:], upper[-1:, -1], counts[None])
     other = ((z**2 - 1) * u + 2 * z * a) / 2  # not symmetric, which a symmetric kernel cannot tell
-    _, through_floor = jax.vjp(dense.floored_noise, jnp.diagonal(matrix), system.noise)
-    d_variance, d_noise = through_floor(u * other)
-    d_matrix = u[:, None] * other[None] + dense.diagonal_matrix(d_variance)
-    return value, ((d_matrix,), d_noise, -z * u)
+    d_variance, d_noise = pull_diagonal(jnp.diagonal(matrix), system.noise, u * other)
+    return value, ((with_diagonal(u[:, None] * other[None], d_variance),), d_noise, -z * u)

@@ -1,118 +1,92 @@
 """Exact inference by one Cholesky factorisation: N³ time, N² memory."""
 
-import math
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from fvgp_jax._base.arrays import Array, on_host
-from fvgp_jax._base.limits import MAX_POINTS, gradient_memory
-from fvgp_jax.data.data import Data
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree
+from fvgp_jax._base.limits import MAX_POINTS, MAX_POINTS_IN_PLACE, gradient_memory
+from fvgp_jax._base.threads import threads_for
 from fvgp_jax.model.model import Model
-from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers import closed_form, dense
-
-_ADVICE = (
-    "Use Model(solver=Vecchia(neighbors=20)), or if you have the memory, "
-    "Model(solver=Exact(max_points={size}))."
-)
-
-
-class Factorized(NamedTuple):
-    """What predictions need of the data."""
-
-    features: Array
-    factor: dense.Factor
-
-    @property
-    def log_likelihood(self) -> Array:
-        return self.factor.log_likelihood
-
-    @property
-    def jitter(self) -> Array:
-        return self.factor.jitter
-
-    @property
-    def usable(self) -> Array:
-        return on_host(self.log_likelihood) > -math.inf
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.solvers import closed_form, lapack
+from fvgp_jax.solvers.cholesky import Cholesky, factorized_in_place
+from fvgp_jax.solvers.gaussian import pull_diagonal, white_log_density
+from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
+from fvgp_jax.solvers.strips import System
+from fvgp_jax.solvers.triangular import whiten
 
 
 @dataclass(frozen=True)
-class Exact:
+class Exact(Solver):
     """The default solver.
 
     Attributes:
-        max_points: Larger data is refused, and so are larger covariance matrices. A gradient
-            needs about 40 N² bytes, 9 GB at the default. Raising it raises the limit on the memory
+        max_points: Larger data is refused, and so are larger covariance matrices. By default that
+            is 30,000 points in an eager call on a CPU, which needs 8 N² bytes, and 15,000 in
+            compiled code, where a gradient needs 40 N². Raising it raises the limit on the memory
             of the other calls with it.
     """
 
-    max_points: int = MAX_POINTS
-    devices: ClassVar[None] = None
+    max_points: int | None = None
+    exact: ClassVar[bool] = True
+    eager: ClassVar[bool] = True
 
     @property
     def max_memory(self) -> float:
-        return gradient_memory(max(self.max_points, MAX_POINTS))
+        return gradient_memory(max(self.max_points or 0, MAX_POINTS))
 
     def memory(self, size: int) -> tuple[float, float]:
         return gradient_memory(size), 8.0 * size**2
 
-    def check(self, data: Data, advice: str = _ADVICE) -> None:
-        """Refuse data that is too large, before any work is done."""
-        size = len(data.y)
-        if size > self.max_points:
+    def check(self, size: int, plan: Any, *, eager: bool) -> None:
+        most = self.max_points
+        most = (MAX_POINTS_IN_PLACE if eager else MAX_POINTS) if most is None else most
+        if size > most:
             raise ValueError(
-                f"The data has {size:,} points, and the exact solver stops at {self.max_points:,}: "
-                f"it would need {1e-9 * gradient_memory(size):,.1f} GB. {advice.format(size=size)}"
+                f"The data has {size:,} points, and the exact solver stops at {most:,} in this "
+                f"call: it would need {1e-9 * self.memory(size)[eager]:,.1f} GB. Pass "
+                "solver=Vecchia(neighbors=20), or if you have the memory, "
+                f"solver=Exact(max_points={size})."
             )
 
-    def check_joint(self, size: int, advice: str) -> None:
-        """Refuse a covariance matrix of so many points."""
-        if size > (most := max(self.max_points, MAX_POINTS)):
-            raise ValueError(
-                f"This needs the covariance matrix of {size:,} points ({8e-9 * size**2:,.1f} GB), "
-                f"and the limit is {most:,} points. {advice} If you have several times that "
-                f"memory, use solver=Exact(max_points={size})."
-            )
+    def factor(self, prior: Prior, plan: Any, sites: Sites) -> Cholesky:
+        return Cholesky.of(prior, sites)
 
-    def prepare(self, model: Model, params: Params, data: Data) -> Data:
-        return data
+    def log_density(self, prior: Prior, plan: Any, rows: PyTree, system_of: SystemOf) -> Array:
+        if not isinstance(prior, Tiled):
+            return closed_form.log_density(lambda: System.of(prior, *system_of(prior, rows)))
+        sites, residual = system_of(prior, rows)
+        upper = factorized_in_place(prior, sites)[0]
+        white = whiten(upper, np.where(sites.valid, residual, 0))
+        return white_log_density(white, upper.diagonal(), sites.valid)
 
-    def width(self, size: int) -> int:
-        return size
+    def log_density_and_gradient(
+        self, prior: Tiled, sites: Sites, residual: Array
+    ) -> tuple[Array, np.ndarray, Sites, Array]:
+        """d log p = -½ tr((C⁻¹ - w wᵀ) dC) - wᵀ d residual, with w = C⁻¹ residual.
 
-    def log_likelihood(self, model: Model, params: Params, data: Data) -> Array:
-        return closed_form.log_density(lambda: system(model, params, data)[1])
-
-    def condition(self, model: Model, params: Params, data: Data) -> Factorized:
-        features, whole = system(model, params, data, strips=False)
-        return Factorized(features, dense.factorize(whole))
-
-    def moments(
-        self, model: Model, params: Params, state: Factorized, x: Array
-    ) -> tuple[Array, Array]:
-        new = model.features_at(params, x)
-        cross = model.covariance(params, new, state.features)
-        shift, variance = dense.moments(state.factor, cross, model.variance(params, new))
-        return model.mean_at(params, x) + shift, variance
-
-    def covariance(self, model: Model, params: Params, state: Factorized, x: Array) -> Array:
-        new = model.features_at(params, x)
-        cross = model.covariance(params, new, state.features)
-        prior = model.covariance(params, new, new), model.variance(params, new)
-        return dense.covariance(state.factor, cross, *prior)
+        One array holds K, U, U⁻¹ and C⁻¹ - w wᵀ in turn. An entry stands for its mirror image too.
+        """
+        matrix, variance = factorized_in_place(prior, sites)
+        weights, value = Cholesky(sites, matrix, np.zeros(())).absorb(residual)
+        if value == -np.inf:
+            return value, np.zeros(()), sites, residual
+        with threads_for(len(matrix) ** 3 / 6):
+            lapack.invert(matrix)
+            lapack.square(matrix, np.asarray(weights))
+        slope = matrix.diagonal() * sites.valid / 2
+        d_variance, d_noise = pull_diagonal(variance, sites.finite_noise, slope)
+        np.fill_diagonal(matrix, d_variance)
+        d_params, d_points = prior.pull_upper_triangle(sites.points, matrix)
+        return value, -d_params, Sites(-d_points, -d_noise), -weights
 
 
-def system(
-    model: Model, params: Params, data: Data, *, strips: bool = True
-) -> tuple[Array, dense.System]:
-    """The features of the data, (N, F), and the Gaussian that the model says its values follow."""
-    data = data.filled()
-    features = model.features_at(params, data.x)
-    edges = dense.strip_edges(len(features)) if strips else [0, len(features)]
-    return features, dense.System(
-        tuple(model.covariance(params, features[s:], features[s:t]) for s, t in pairwise(edges)),
-        data.noise_variance + model.noise_at(params, data.x),
-        data.y - model.mean_at(params, data.x),
-        data.valid,
-    )
+_DEFAULT = Exact()
+
+
+def solver_of(model: Model) -> Solver:
+    """The model's solver, or the exact one."""
+    return model.solver or _DEFAULT

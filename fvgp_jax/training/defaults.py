@@ -9,11 +9,11 @@ from fvgp_jax._base.arrays import PyTree, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax.data.data import Data
+from fvgp_jax.inference.problem import check_problem, read_params
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
 from fvgp_jax.parameters.ranges import Bounds, is_parameter
 from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
-from fvgp_jax.solvers.likelihood import check_problem, read_params
 from fvgp_jax.training.overrides import as_bounds, named, overridden
 
 
@@ -55,6 +55,7 @@ def resolve(
 
 def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
+    data = data.plain()
     if not is_traced(data):  # a user's JAX functions are about to run on it
         data = data.padded(capacity(len(data.y)))
     data = on_host(replicated(data)).filled()

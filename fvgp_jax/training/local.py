@@ -12,6 +12,7 @@ from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import require_count
+from fvgp_jax.inference.problem import check_problem, read_params
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize import implicit
 from fvgp_jax.optimize.first_order import Optax
@@ -20,10 +21,9 @@ from fvgp_jax.optimize.multistart import BestOf, best_index, spread_starts
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params, merged
-from fvgp_jax.solvers.likelihood import check_problem, read_params
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
-from fvgp_jax.training.subsets import warm_start
+from fvgp_jax.training.warm_start import warm_start
 
 
 def fit(

@@ -18,11 +18,12 @@ from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.snapshots import snapshot
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.data import Data, require_alike, stack
+from fvgp_jax.inference.problem import check_problem, prepared, read_params
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.workers import map_unordered
 from fvgp_jax.parameters.hints import starts_of
 from fvgp_jax.parameters.trees import Params, as_params, merged
-from fvgp_jax.solvers.likelihood import check_problem, prepared, read_params, solver_of
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
 from fvgp_jax.training.objective import Fit, LogPrior
@@ -54,7 +55,7 @@ def fit_many(
         options: Those of `fit`, the same for every member.
     """
     datasets = require_alike(datasets)
-    model = check_problem(model, max(datasets, key=lambda data: len(data.y)))
+    model = check_problem(model, max(datasets, key=lambda data: len(data.y)), compiled=True)
     if devices is not None and client is not None:
         raise ValueError("Pass devices or client, not both: workers use their own default device.")
     if not max_memory > 0:
@@ -78,7 +79,7 @@ def fit_many(
     model = model.snapshot(first, datasets[0].x)
     log_prior = options.pop("log_prior", None)
     if model.solver is not None:
-        datasets = [prepared(model, init_params(model, d, params), d) for d in datasets]
+        datasets = [prepared(model, on_host(init_params(model, d, params)), d) for d in datasets]
     settings = tuple((k, tuple(v) if isinstance(v, list | set) else v) for k, v in options.items())
     job = _Job(model, log_prior, settings, as_devices(devices))
 

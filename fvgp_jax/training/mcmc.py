@@ -24,9 +24,8 @@ from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss, value_and_gradient
 from fvgp_jax.optimize.search import Limits, Status, minimize
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers.likelihood import for_solver
 from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, explain_failure, training_loss
-from fvgp_jax.training.subsets import warm_start
+from fvgp_jax.training.warm_start import warm_start
 
 
 class Samples(NamedTuple):
@@ -75,10 +74,8 @@ def sample_params(
         devices: JAX devices to shard the chains over.
     """
     key = as_key(key)
-    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
-    if len(data.y) > 160:  # thousands of steps on padding would cost more than one compilation
-        real = jax.tree.map(lambda a: a[: len(data.y)], on_host(loss.objective.data))
-        loss = loss.with_data(placed_like(real, for_solver(model, data)))
+    loss = training_loss(model, data, params, bounds, fixed, log_prior, compiled=True)
+    loss = warm_start(loss, data).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
     samples = sample_loss(key, loss, log_prior is not None, plan)
     if is_traced(samples):

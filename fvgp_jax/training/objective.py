@@ -5,29 +5,37 @@ from collections.abc import Callable
 from dataclasses import field
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from fvgp_jax._base.arrays import Array, is_traced, on_host
 from fvgp_jax._base.limits import points_for, require_memory
-from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.snapshots import snapshot
-from fvgp_jax.data.data import Data, at_capacity
+from fvgp_jax._base.tuning import SAMPLED_PADDED_UP_TO
+from fvgp_jax.data.data import Data
+from fvgp_jax.inference.failures import require_factorized
+from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
+from fvgp_jax.inference.problem import (
+    check_problem,
+    for_compiled,
+    for_solver,
+    posed,
+    prepared,
+    runs_eagerly,
+)
 from fvgp_jax.model.model import Model
-from fvgp_jax.optimize.loss import Loss, value_and_gradient
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.optimize.loss import EagerLoss, Loss, value_and_gradient
 from fvgp_jax.optimize.search import Outcome, Status
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers.likelihood import (
-    check_problem,
-    compiled_log_likelihood,
-    for_solver,
-    prepared,
-    require_factorized,
-    solver_of,
-)
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.defaults import resolve
 
 LogPrior: TypeAlias = Callable[[Params], Array]
@@ -67,35 +75,77 @@ class Objective:
     log_prior: LogPrior | None = field(metadata=STATIC)
     data: Data
 
-    def prior(self, params: Params) -> Array:
-        value = 0.0 if self.log_prior is None else self.log_prior(params)
-        if np.shape(value) != ():
-            raise ValueError(f"log_prior returned shape {np.shape(value)}. Sum it to a scalar.")
-        return value
-
     def __call__(self, params: Params) -> Array:
-        value = compiled_log_likelihood(self.model, params, self.data)
+        value = log_likelihood_of(Prior(self.model, params), self.data)
         if self.log_prior is None:
             return value
         return value + jnp.asarray(self.prior(params), value.dtype)
 
+    def prior(self, params: Params) -> Array:
+        return np.zeros(()) if self.log_prior is None else _log_prior(self.log_prior, params)
+
+    def value(self, params: Params) -> Array:
+        """The objective, for a model and data that `runs_eagerly` allows."""
+        value = log_likelihood_of(Tiled(self.model, params), self.data)
+        return value + np.asarray(self.prior(params), value.dtype)
+
+    def with_gradient(self, params: Params) -> tuple[Array, Array]:
+        """`value`, and its gradient in the flattened params, (P,)."""
+        value, gradient = gradient_of(Tiled(self.model, params), self.data)
+        if self.log_prior is None:
+            return value, gradient
+        more, slope = on_host(_log_prior_and_gradient(self.log_prior, params))
+        return value + more.astype(value.dtype), gradient + slope
+
+
+@jax.jit(static_argnums=0)
+def _log_prior(log_prior: LogPrior, params: Params) -> Array:
+    value = jnp.asarray(log_prior(params), float)
+    if value.shape != ():
+        raise ValueError(f"log_prior returned shape {value.shape}. Sum it to a scalar.")
+    return value
+
+
+@jax.jit(static_argnums=0)
+def _log_prior_and_gradient(log_prior: LogPrior, params: Params) -> tuple[Array, Array]:
+    value, gradient = jax.value_and_grad(_log_prior, 1)(log_prior, params)
+    return value, ravel_pytree(gradient)[0]
+
 
 def training_loss(
-    model: Model, data: Data, params: Params, bounds: Any, fixed: Any, log_prior: LogPrior | None
+    model: Model,
+    data: Data,
+    params: Params,
+    bounds: Any,
+    fixed: Any,
+    log_prior: LogPrior | None,
+    *,
+    compiled: bool = False,
 ) -> Loss:
     """Check the arguments that all training functions share, and pose their problem."""
-    parameters = resolve(model, data, params, bounds, fixed)
-    space = Space.of(parameters, data.x.dtype)
+    checked = check_problem(model, data, compiled=compiled)
+    space = Space.of(resolve(model, data, params, bounds, fixed), data.x.dtype)
     start = space.unflatten(space.start)
-    model = check_problem(model, data).snapshot(start, data.x)
-    data = for_solver(model, prepared(model, start, data))
-    data = placed_like(at_capacity(data, space), data)
-    loss = Loss(Objective(model, snapshot(log_prior, start), data), space)
-    require_room(loss, solver_of(model).max_memory)
+    model = checked.snapshot(start, data.x)
+    return loss_in(space, model, data, snapshot(log_prior, start), compiled=compiled)
+
+
+def loss_in(
+    space: Space, model: Model, data: Data, log_prior: LogPrior | None, *, compiled: bool = False
+) -> Loss:
+    """The loss of a checked problem. `compiled` is for a method that compiles it whole."""
+    if not compiled and runs_eagerly(model, data):
+        return EagerLoss(Objective(model, log_prior, on_host(data.unlabelled())), space)
+    data = for_solver(model, prepared(model, space.unflatten(space.start), data))
+    # A sampler's thousands of steps on padding would cost more than one compilation.
+    as_it_is = compiled and len(data.y) > SAMPLED_PADDED_UP_TO
+    rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data, space)
+    loss = Loss(Objective(model, log_prior, placed_like(rows, data)), space)
+    _require_room(loss, solver_of(model).max_memory)
     return loss
 
 
-def require_room(loss: Loss, limit: float) -> None:
+def _require_room(loss: Loss, limit: float) -> None:
     """Refuse a gradient that needs more bytes than the limit, as a kernel of many terms may.
 
     XLA knows that once it has compiled the gradient, which training is about to need anyway.
@@ -117,7 +167,7 @@ def explain_failure(loss: Loss) -> None:
     origin = np.zeros_like(space.lower)
     params = space.params(origin)
     if isinstance(objective, Objective):
-        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        likelihood = log_likelihood_of(*posed(objective.model, params, objective.data))
         require_factorized(likelihood > -np.inf, objective.model, params, objective.data)
     raise ValueError(
         f"Cannot train: {Status.FAILED.message}, {params}. Check log_prior, and test a kernel "
@@ -132,7 +182,7 @@ def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
     box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
     if is_traced(point, value):
         params = space.params(point)
-        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        likelihood = log_likelihood_of(Prior(objective.model, params), objective.data)
         return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
     point, value, status = on_host((point, value, status))
     params, why = space.params(point), Status(int(status))

@@ -14,7 +14,7 @@ from fvgp_jax.optimize.hgdl import HGDL, Restarts
 from fvgp_jax.optimize.search import Limits
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
-from fvgp_jax.training.subsets import warm_start
+from fvgp_jax.training.warm_start import warm_start
 
 
 def fit_global(

@@ -14,13 +14,14 @@ import numpy as np
 
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
+from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.kernels.composed import map_leaves
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers.likelihood import check_problem
+from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
@@ -89,7 +90,7 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
-    if loss.objective.data.neighbors is None:  # else the neighbours, and so the value, may differ
+    if plan_of(loss.objective.data) is None:  # else the neighbours, and so the value, may differ
         value = -loss.with_gradient(0 * space.start)[0] - loss.objective.prior(found.params)
         if not np.isclose(value, found.log_likelihood, rtol=1e-3, atol=0.1):
             raise ValueError(

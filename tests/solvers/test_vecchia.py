@@ -51,7 +51,7 @@ def test_is_the_product_of_its_conditionals_with_their_derivatives():
 
     def reference(params):
         total = 0
-        for *others, own in data.neighbors - 1:
+        for *others, own in data.plan.sets - 1:
             others = [i for i in others if i >= 0]
             mean, variance = oracles.posterior(params, x[others], y[others], x[[own]])
             total += stats.norm.logpdf(

@@ -1,0 +1,71 @@
+"""The log marginal likelihood."""
+
+from collections import deque
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax.data.data import Data
+from fvgp_jax.inference.failures import require_factorized
+from fvgp_jax.inference.problem import (
+    check_problem,
+    for_solver,
+    posed,
+    prepared,
+    read_params,
+    system_of,
+)
+from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior, compiled_unless_eager
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.parameters.trees import Params
+from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.prepared import plan_of
+
+# The latest models that `log_likelihood` has checked: a check takes as long as twenty small calls.
+_checked: deque[Model] = deque(maxlen=16)
+
+
+def log_likelihood(model: Model, params: Params, data: Data) -> Array:
+    """log p(y | x, params), a scalar.
+
+    Differentiable, to any order and in either mode, in `params`, in the data, and in values that
+    the model's functions close over. If the covariance matrix cannot be factorised, the result
+    is -inf with a zero gradient under a transform, and an exception outside one.
+    """
+    model = check_problem(model, data)
+    params = read_params(model, params, data)
+    if model not in tuple(_checked) and not is_traced(params, data):
+        model.snapshot(params, data.x)  # refuses a function that tiles and padding would change
+        _checked.append(model)
+    arguments = posed(model, params, prepared(model, params, data))
+    value = on_host(log_likelihood_of(*for_solver(model, arguments)))
+    require_factorized(value > -np.inf, model, params, data)
+    return placed_like(value, (data, params))
+
+
+@compiled_unless_eager
+def log_likelihood_of(prior: Prior, data: Data) -> Array:
+    """`log_likelihood` without conversion, padding or checks."""
+    solver = solver_of(prior.model)
+    return solver.log_density(prior, plan_of(data), data.plain().filled(), system_of)
+
+
+@compiled_unless_eager
+def gradient_of(prior: Prior, data: Data) -> tuple[Array, Array]:
+    """`log_likelihood_of`, and its gradient in the flattened params, (P,)."""
+    if not isinstance(prior, Tiled):
+        value, gradient = jax.value_and_grad(log_likelihood_of)(prior, data)
+        return value, ravel_pytree(gradient)[0]
+    data = data.filled()
+    solver, system = solver_of(prior.model), system_of(prior, data)
+    value, d_params, d_sites, d_residual = solver.log_density_and_gradient(prior, *system)
+    if value == -np.inf:
+        return value, np.zeros(sum(map(np.size, jax.tree.leaves(prior.params))), value.dtype)
+    weights = {"mean": -d_residual, "noise": d_sites.noise}
+    if prior.model.features is not None:
+        weights["features"] = d_sites.points
+    return value, d_params + prior.pull_rows(data.x, **weights)

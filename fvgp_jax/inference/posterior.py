@@ -1,0 +1,233 @@
+"""`condition` a model on data, and `append` more."""
+
+from collections.abc import Callable
+from dataclasses import field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, namespace, on_host
+from fvgp_jax._base.blocks import map_points, map_unpadded
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.placement import placed_like, to_device_of
+from fvgp_jax._base.pytrees import STATIC, read_only
+from fvgp_jax._base.tuning import PADDED_UP_TO, PREDICTION_BLOCK
+from fvgp_jax.data.data import Data, require_single
+from fvgp_jax.data.inputs import as_queries
+from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
+from fvgp_jax.inference.failures import require_factorized, require_finite_at
+from fvgp_jax.inference.likelihood import log_likelihood
+from fvgp_jax.inference.problem import (
+    check_problem,
+    posed,
+    prepared,
+    read_params,
+    runs_eagerly,
+    system_of,
+)
+from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior, compiled_unless_eager, is_rowwise
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.parameters.trees import Params
+from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.prepared import plan_of
+from fvgp_jax.solvers.protocol import Factor
+
+T = TypeVar("T")
+
+
+class State(NamedTuple):
+    """A solver's factor, and what it has made of the residual."""
+
+    factor: Factor
+    weights: Array
+    log_likelihood: Array | None
+    usable: Array
+
+    @staticmethod
+    def of(factor: Factor, residual: Array) -> "State":
+        weights, value = factor.absorb(residual)
+        xp = namespace(weights)
+        return State(factor, weights, value, factor.usable & xp.isfinite(weights).all())
+
+    def padded(self, size: int) -> "State":
+        factor = self.factor.padded(size)
+        return self._replace(factor=factor, weights=pad_rows(self.weights, len(factor.sites.noise)))
+
+
+@conditioned_pytree
+class Posterior(Conditioned):
+    """A model conditioned on data. A pytree: it passes into and out of jit and vmap.
+
+    It keeps to what the model's functions computed when it was made. After an assignment to an
+    entry of `params`, or as a copy or a pickle, it is conditioned anew when it is next used.
+
+    Attributes:
+        model, params, data: What `condition` was given.
+    """
+
+    model: Model = field(metadata=STATIC)
+    params: Params
+    data: Data
+
+    def conditioned_anew(self) -> "Posterior":
+        if isinstance(self.data, Data) and self.data.x.ndim > 2:
+            again = jax.vmap(lambda *member: Posterior(self.model, *member).conditioned_anew())
+            return again(self.params, self.data)
+        return condition(self.model, self.params, self.data)
+
+    @property
+    def log_likelihood(self) -> Array:
+        """The log marginal likelihood; -inf if the factorisation failed under a transform."""
+        post = self.current()
+        if post.state.log_likelihood is None:
+            return log_likelihood(post.snapshot, post.params, post.data)
+        return placed_like(post.state.log_likelihood, post.state)
+
+    @property
+    def jitter(self) -> Array:
+        """The most variance that was added to a point's noise to keep the matrix factorisable."""
+        return placed_like(self.state.factor.jitter, self.state)
+
+
+def condition(model: Model, params: Params, data: Data) -> Posterior:
+    """The posterior of `model` at fixed `params`, given `data`."""
+    checked = check_problem(model, data)
+    params = read_params(model, params, data)
+    snapshot = checked.snapshot(params, data.x)
+    return _holding(model, snapshot, params, data, state_of(*posed(snapshot, params, data)))
+
+
+def _holding(model: Model, snapshot: Model, params: Params, data: Data, state: State) -> Posterior:
+    require_factorized(state.usable, snapshot, params, data)
+    params, state = to_device_of((params, read_only(state)), (data, params))
+    return Posterior(model, params, data).holding(snapshot, state)
+
+
+@compiled_unless_eager
+def state_of(prior: Prior, data: Data) -> State:
+    """`condition` without conversion, padding or checks."""
+    sites, residual = system_of(prior, data.filled())
+    return State.of(solver_of(prior.model).factor(prior, plan_of(data), sites), residual)
+
+
+def append(post: Posterior, more: Data) -> Posterior:
+    """The posterior after M more observations, at the same parameters. Exact, it takes O(N² M)."""
+    old, (now, snapshot, _) = solved(post).data.plain(), post.parts()
+    if require_single(more).x.shape[1] != old.x.shape[1] or more.x.dtype != old.x.dtype:
+        raise ValueError(
+            f"more has x of {more.x.dtype} {more.x.shape} but the posterior's is "
+            f"{old.x.dtype} {old.x.shape}. Only the number of rows may differ."
+        )
+    parts = on_host((old, more.plain().continuing(old, "more")))
+    data = jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *parts)
+    params = jax.tree.map(lambda leaf: leaf, now.params)  # new dicts: an edit reaches one posterior
+    return extended(post, post.model, params, to_device_of(data, old), snapshot)
+
+
+def extended(
+    post: Posterior, model: Model, params: Params, data: Data, snapshot: Model | None = None
+) -> Posterior:
+    """`condition`, where K + diag(d) of the first rows of the data is known to be `post`'s."""
+    start, size, factor = len(post.data.y), len(data.y), post.state.factor
+    snapshot = check_problem(snapshot or model, data)
+    prior, rows = posed(snapshot, params, data, factor)
+    length = max(len(rows.y), len(factor.sites.noise))
+    factor = (on_host(factor) if prior.eager else factor).padded(length)
+    state = _extended(prior, factor, rows.padded(length), start, count=size - start)
+    return _holding(model, snapshot, params, data, state)
+
+
+@partial(compiled_unless_eager, static="count")
+def _extended(prior: Prior, factor: Factor, data: Data, start: Array, count: int) -> State:
+    sites, residual = system_of(prior, data.filled())
+    quickly = factor.extend(prior, sites, start, count)
+    return State.of(quickly or solver_of(prior.model).factor(prior, None, sites), residual)
+
+
+class Solved(NamedTuple):
+    """What every answer of a posterior is computed from, in the form that this call takes."""
+
+    prior: Prior
+    state: State
+    data: Data
+
+    def queries(self, x_new: Any) -> tuple[Array, tuple[int, ...]]:
+        """Prediction points as (M, D), checked against the data; and the shape of an answer."""
+        return as_queries(x_new, self.data.x, self.data.schema)
+
+    def pointwise(self, function: Callable[..., T], x: Array, **options: Any) -> T:
+        """`function(prior, state, x)`, a block of x at a time; an error if it is not finite."""
+        prior, state, data = self
+        if len(x) == 0:
+            shapes = jax.eval_shape(
+                partial(function, **options), Prior(prior.model, prior.params), state, data.x[:1]
+            )
+            return jax.tree.map(lambda s: np.zeros((0, *s.shape[1:]), s.dtype), shapes)
+        if prior.eager:
+            x, state = np.asarray(x), state._replace(factor=state.factor.for_predictions(len(x)))
+        block = partial(function, prior, state, **options)
+        if prior.eager or not is_rowwise(prior.model):
+            values = map_unpadded(block, x, PREDICTION_BLOCK)
+        else:
+            values = map_points(
+                block, x, len(data.y) if solver_of(prior.model).exact else 1, self[:2]
+            )
+        require_finite_at(values, prior, x)
+        return values
+
+    def jointly(self, function: Callable[..., Array], x: Array, advice: str, axes: int) -> Array:
+        """`function(prior, state, x)` for all of x at once; its last `axes` are M long."""
+        prior, state, _ = self
+        solver_of(prior.model).check_joint(len(x), advice)
+        if prior.eager and len(x):
+            result = function(prior, state, np.asarray(x))
+        elif (
+            is_traced(x, prior.params, state)
+            or not 0 < len(x) <= PADDED_UP_TO
+            or not is_rowwise(prior.model)
+        ):
+            result = function(Prior(prior.model, prior.params), state, x)
+        else:
+            result = function(prior, state, pad_rows(x, capacity(len(x)), repeat=True))
+            result = on_host(result)[..., *[slice(len(x))] * axes]
+        if not is_traced(result):
+            values = np.asarray(result)
+            require_finite_at(values.diagonal() if axes == 2 else values[0], prior, x)
+        return result
+
+    def placed(self, values: T, *sources: PyTree) -> T:
+        """Values as JAX arrays, on the device that the user put the data or the sources on."""
+        return placed_like(values, (self.data.x, *sources, self.prior.params))
+
+
+def solved(post: Posterior, *, compiled: bool = False) -> Solved:
+    """The present parts of one posterior whose precision is available; else a refusal."""
+    if not isinstance(post, Posterior):
+        raise TypeError(
+            f"post must come from condition(model, params, data), not be a {type(post).__name__}."
+        )
+    require_single(post.data)
+    post, model, state = post.parts()
+    forms, eager = vars(post).setdefault("_forms", {}), not compiled and is_eager()
+    if eager not in forms:
+        size, prior = len(post.data.y), Prior(model, post.params)
+        if eager and len(state.weights) == size and runs_eagerly(model, post.params, state):
+            prior, state = Tiled(model, on_host(post.params)), on_host(state)
+        elif (
+            len(state.weights) == size <= PADDED_UP_TO
+            and not is_traced(state)
+            and is_rowwise(model)
+        ):
+            state = to_device_of(state.padded(capacity(size)), state)  # to share compiled code
+        forms[eager] = Solved(prior, state, post.data)
+    return forms[eager]
+
+
+def planned(post: Posterior) -> Posterior:
+    """The same posterior, with the plan that its solver needs for more than predictions."""
+    post, model, _ = post.parts()
+    data = prepared(model, post.params, post.data)
+    return post if data is post.data else condition(model, post.params, data)

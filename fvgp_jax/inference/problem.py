@@ -1,0 +1,92 @@
+"""From a model, its parameters and data to what a solver takes."""
+
+import math
+from typing import Any, TypeVar
+
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
+from fvgp_jax._base.placement import on_cpu
+from fvgp_jax.data.data import Data, at_capacity, require_single
+from fvgp_jax.kernels.composed import Product, Sum
+from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior, is_rowwise
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.parameters.trees import Params, as_params, nested
+from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.protocol import Sites
+
+T = TypeVar("T")
+
+
+def runs_eagerly(model: Model, *arrays: PyTree) -> bool:
+    """Whether the algebra on these arrays is NumPy's and LAPACK's, so that no size compiles."""
+    return solver_of(model).eager and is_eager() and on_cpu(arrays)
+
+
+def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
+    """Refuse a model and data that do not make a problem; else the model, ready for this data.
+
+    `compiled` says that the caller compiles the algebra even in an eager call.
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
+    size = len(require_single(data).y)
+    in_place = not compiled and is_rowwise(model) and runs_eagerly(model, data.x)
+    solver_of(model).check(size, plan_of(data), eager=in_place)
+    return model.with_column_numbers(data.schema, data.x.shape[1])
+
+
+def read_params(model: Model, params: Params, data: Data, name: str = "params") -> Params:
+    """`as_params` for this problem, where a name such as "trend.variance" reaches into a term."""
+    params = as_params(params, data.x.dtype, name, data.parameter)
+    if type(params) is not dict or not any("." in str(key) for key in params):
+        return params
+    kernel: Any = model.kernel
+    while hasattr(kernel, "kernel"):
+        kernel = kernel.kernel
+    terms = dict(kernel.terms) if isinstance(kernel, Sum | Product) else {}
+    return nested(params, lambda key: key.split(".")[0] in terms)
+
+
+def for_solver(model: Model, arrays: T) -> T:
+    """Arguments of the likelihood: off their one device, if the solver shards it over several."""
+    return on_host(arrays) if solver_of(model).devices else arrays
+
+
+def prepare(model: Model, params: Params, data: Data) -> Data:
+    """The data with the solver's host step done: for `Vecchia`, the search for neighbours.
+
+    Eager calls do this themselves. Call it before passing the data into jit, vmap or grad.
+    `params` sets the metric of the search. Prepared data keeps its neighbours in every call.
+    """
+    data = require_single(data).plain()
+    model = check_problem(model, data)
+    return prepared(model, read_params(model, params, data), data)
+
+
+def prepared(model: Model, params: Params, data: Data) -> Data:
+    """`prepare` for checked arguments, unless that has been done."""
+    if plan_of(data) is not None:
+        return data
+    return Prepared.of(data, solver_of(model).plan(Prior(model, params), data.x, data.valid))
+
+
+def posed(model: Model, params: Params, data: Data, *context: PyTree) -> tuple[Prior, Data]:
+    """The prior and the data, in the form that the algebra of this call takes."""
+    if runs_eagerly(model, params, data, context):
+        return Tiled(model, on_host(params)), on_host(data)
+    return Prior(model, params), for_compiled(model, data, params, context)
+
+
+def for_compiled(model: Model, data: Data, *context: PyTree) -> Data:
+    """`at_capacity`, unless the model's functions must see the data as it is."""
+    return at_capacity(data, *context) if is_rowwise(model) else data.unlabelled()
+
+
+def system_of(prior: Prior, data: Data) -> tuple[Sites, Array]:
+    """The Gaussian that the model says the values of `filled` data follow."""
+    noise = data.noise_variance + prior.noise(data.x)
+    xp = namespace(noise)
+    noise = xp.where(noise < math.inf, noise, math.nan)  # an overflow must not pass for a mask
+    sites = Sites(prior.points(data.x), xp.where(data.valid, noise, math.inf))
+    return sites, data.y - prior.mean(data.x)

@@ -1,0 +1,78 @@
+"""`Prior`: a model's functions at given parameters, as the solvers see them."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import field
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import numpy as np
+
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.model.model import Model
+from fvgp_jax.parameters.trees import Params
+
+T = TypeVar("T")
+
+
+class OnHost(abc.ABC):
+    """A kernel or a mean that is called on whole NumPy inputs, since it may look across rows."""
+
+    @abc.abstractmethod
+    def __call__(self, *args: Any) -> Array:
+        """`function(*inputs, params)`, on NumPy arrays or on tracers."""
+
+    @abc.abstractmethod
+    def diagonal(self, x: Array, params: Params) -> Array:
+        """A kernel's k(x, x): (N, D) to (N,)."""
+
+    @abc.abstractmethod
+    def pull(self, inputs: Sequence[Array], params: Params, weights: np.ndarray) -> np.ndarray:
+        """The gradient of Σ weights · result in the flattened params, (P,)."""
+
+
+def is_rowwise(model: Model) -> bool:
+    """Whether a model's inputs may be padded and cut."""
+    return not (isinstance(model.kernel, OnHost) or isinstance(model.mean, OnHost))
+
+
+@pytree
+class Prior:
+    """For compiled code. `Tiled` has the same methods for NumPy arrays.
+
+    Inputs x are (N, D). The kernel sees them as points, (N, F).
+    """
+
+    model: Model = field(metadata=STATIC)
+    params: Params
+    eager: ClassVar[bool] = False
+
+    def points(self, x: Array) -> Array:
+        return self.model.features_at(self.params, x)
+
+    def mean(self, x: Array) -> Array:
+        return self.model.mean_at(self.params, x)
+
+    def noise(self, x: Array) -> Array:
+        return self.model.noise_at(self.params, x)
+
+    def covariance(self, points1: Array, points2: Array) -> Array:
+        return self.model.covariance(self.params, points1, points2)
+
+    def variance(self, points: Array) -> Array:
+        if isinstance(self.model.kernel, OnHost):
+            return self.model.kernel.diagonal(points, self.params)
+        return self.model.variance(self.params, points)
+
+    def cross(self, new: Array, points: Array) -> tuple[Array, Array]:
+        """What a prediction needs: the covariance, (M, N), and the variance at `new`, (M,)."""
+        return self.covariance(new, points), self.variance(new)
+
+
+def compiled_unless_eager(
+    function: Callable[..., T], static: str | tuple[str, ...] = ()
+) -> Callable[..., T]:
+    """`function(prior, ...)`: as it stands for an eager prior and NumPy arrays, else under jit."""
+    jitted, quiet = jax.jit(function, static_argnames=static), np.errstate(all="ignore")(function)
+    return lambda prior, *args, **named: (quiet if prior.eager else jitted)(prior, *args, **named)

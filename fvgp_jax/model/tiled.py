@@ -1,0 +1,164 @@
+"""`Tiled`: a prior for NumPy arrays of any size, whose compiled parts have a few fixed sizes."""
+
+import functools
+from functools import cached_property
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from fvgp_jax import means, noise
+from fvgp_jax._base.arrays import Array, aligned_zeros
+from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.tuning import CROSS_TILES, ROW_BLOCKS, SQUARE_TILES, for_size
+from fvgp_jax.model.prior import OnHost, Prior
+
+_IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # need no compiling
+_METHODS = {"features": Prior.points, "mean": Prior.mean, "noise": Prior.noise}
+
+
+class Tiled(Prior):
+    """JAX computes a tile of the kernel's matrix, or a block of rows, and NumPy joins them."""
+
+    eager = True
+
+    @cached_property
+    def _compiled(self) -> Prior:
+        return Prior(self.model, self.params)
+
+    def points(self, x: Array) -> Array:
+        return self._by_rows("features", x)
+
+    def mean(self, x: Array) -> Array:
+        return self._by_rows("mean", x)
+
+    def noise(self, x: Array) -> Array:
+        return self._by_rows("noise", x)
+
+    def _by_rows(self, role: str, x: Array) -> Array:
+        piece = getattr(self.model, role)
+        if id(piece) in map(id, _IN_NUMPY) or isinstance(piece, OnHost):
+            return _METHODS[role](self, x)
+        blocks = _blocks(x, for_size(ROW_BLOCKS, len(x)))
+        return np.concatenate([_rows(role, self._compiled, block) for block in blocks])[: len(x)]
+
+    def covariance(self, points1: Array, points2: Array) -> Array:
+        if isinstance(self.model.kernel, OnHost):
+            return super().covariance(points1, points2)
+        return self.cross(points1, points2)[0]
+
+    def variance(self, points: Array) -> Array:
+        if isinstance(self.model.kernel, OnHost):
+            return super().variance(points)
+        return self.cross(points, points[:1])[1]
+
+    def cross(self, new: Array, points: Array) -> tuple[Array, Array]:
+        if isinstance(self.model.kernel, OnHost):
+            return super().cross(new, points)
+        height, width = for_size(CROSS_TILES, len(new))
+        matrix = aligned_zeros((len(points), len(new)), points.dtype)
+        variance, columns = np.empty(len(new), points.dtype), _blocks(points, width)
+        for i, rows in enumerate(_blocks(new, height)):
+            tiles = [_cross_tile(self._compiled, rows, block) for block in columns]
+            for j, (tile, _) in enumerate(tiles):
+                _put(matrix[j * width :, i * height :], tile)
+            _put(variance[i * height :], tiles[0][1])
+        return matrix.T, variance  # BLAS solves faster in this order
+
+    def upper_triangle(self, points: Array) -> np.ndarray:
+        """The covariance matrix, (N, N), with zeros below the diagonal."""
+        matrix = aligned_zeros((len(points), len(points)), points.dtype)
+        if isinstance(self.model.kernel, OnHost):
+            np.copyto(matrix, self.covariance(points, points), where=_upper(len(points)))
+            return matrix
+        size = for_size(SQUARE_TILES, len(points))
+        blocks = _blocks(points, size)
+        for i, rows in enumerate(blocks):
+            # JAX works on the later tiles of a row while the earlier ones are copied.
+            tiles = [_tile(self._compiled, rows, block) for block in blocks[i:]]
+            for j, tile in enumerate(tiles, i):
+                _put(matrix[i * size :, j * size :], tile, _upper_tile(size) if i == j else None)
+        return matrix
+
+    def pull_upper_triangle(self, points: Array, weights: np.ndarray) -> tuple[np.ndarray, Array]:
+        """The gradient of Σ weights · `upper_triangle`: in the flattened params, and the points."""
+        if isinstance(self.model.kernel, OnHost):
+            return self.model.kernel.pull((points, points), self.params, weights), 0 * points
+        size = for_size(SQUARE_TILES, len(points))
+        blocks = _blocks(points, size)
+        d_params, d_points = np.zeros((), points.dtype), np.zeros_like(blocks)
+        for i, rows in enumerate(blocks):
+            pulls = []
+            for j in range(i, len(blocks)):
+                tile = aligned_zeros((size, size), weights.dtype)
+                _put(tile, weights[i * size :, j * size :])
+                pulls.append(_pull_tile(self._compiled, rows, blocks[j], tile))
+            for j, (d_own, *d_blocks) in enumerate(pulls, i):
+                d_params = d_params + np.asarray(d_own)
+                for k, d_block in zip((i, j), d_blocks, strict=False):
+                    d_points[k] += np.asarray(d_block)
+        return d_params, d_points.reshape(-1, points.shape[1])[: len(points)]
+
+    def pull_rows(self, x: Array, **weights: Array) -> np.ndarray:
+        """The gradient in the flattened params of Σ weights · features, mean and noise."""
+        total = np.zeros((), x.dtype)
+        if isinstance(self.model.mean, OnHost):
+            total = self.model.mean.pull((x,), self.params, np.asarray(weights.pop("mean")))
+        size = for_size(ROW_BLOCKS, len(x))
+        for i, block in enumerate(_blocks(x, size)):
+            own = {role: pad_rows(w[i * size :][:size], size) for role, w in weights.items()}
+            total = total + np.asarray(_pull_rows(self._compiled, block, own))
+        return total
+
+
+def _blocks(rows: Array, size: int) -> Array:
+    """(N, F) as (blocks, size, F), where the last row fills the last block."""
+    count = -(-len(rows) // size)
+    return pad_rows(rows, count * size, repeat=True).reshape(count, size, rows.shape[1])
+
+
+def _put(target: np.ndarray, source: Array, where: np.ndarray | None = None) -> None:
+    """Copy as much of `source` as fits into the first rows and columns of `target`."""
+    part = tuple(map(slice, map(min, target.shape, source.shape)))
+    np.copyto(target[part], np.asarray(source)[part], where=True if where is None else where[part])
+
+
+def _upper(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)[::-1, ::-1]
+
+
+@functools.cache
+def _upper_tile(size: int) -> np.ndarray:
+    return _upper(size).copy()
+
+
+@jax.jit(static_argnums=0)
+def _rows(role: str, prior: Prior, x: Array) -> Array:
+    return _METHODS[role](prior, x)
+
+
+@jax.jit
+def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
+    def values(prior: Prior) -> dict[str, Array]:
+        return {role: _METHODS[role](prior, x) for role in weights}
+
+    return ravel_pytree(jax.vjp(values, prior)[1](weights))[0]
+
+
+@jax.jit
+def _tile(prior: Prior, rows: Array, columns: Array) -> Array:
+    return prior.covariance(rows, columns)
+
+
+@jax.jit
+def _cross_tile(prior: Prior, new: Array, points: Array) -> tuple[Array, Array]:
+    return prior.covariance(new, points).T, prior.variance(new)
+
+
+@jax.jit
+def _pull_tile(prior: Prior, rows: Array, columns: Array, weights: Array) -> tuple[Array, ...]:
+    if prior.model.features is None:  # the points do not depend on the params
+        pulled = jax.vjp(lambda prior: prior.covariance(rows, columns), prior)[1](weights)
+    else:
+        pulled = jax.vjp(Prior.covariance, prior, rows, columns)[1](weights)
+    return ravel_pytree(pulled[0])[0], *pulled[1:]

@@ -1,0 +1,52 @@
+"""Units in which a kernel decays equally fast along every axis, for the search for neighbours.
+
+They are measured on the kernel itself, so that they exist for any kernel.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax.model.prior import Prior, is_rowwise
+from fvgp_jax.parameters.hints import Hints
+
+_LOG_STEPS = np.linspace(-14, 10, 193)  # that are tried, in units of the spread: past any bound
+_LOST = 0.1  # an axis's unit is the step at which this share of the correlation is gone
+_ROUNDING = 0.2  # of the log units, which then hold still while a fit settles
+
+
+def located(prior: Prior, points: Array, valid: Array) -> tuple[Array, Array]:
+    """The points, (N, F), in those units from the first valid one; and the units, (F,)."""
+    prior, points = jax.lax.stop_gradient((prior, points))
+    origin, log_steps = points[jnp.argmax(valid)][None], jnp.asarray(_LOG_STEPS, points.dtype)
+    spread = Hints(points, points[:, 0], valid).spread(points)
+
+    def log_scale(axis: Array) -> Array:
+        step = jnp.where(jnp.arange(len(spread)) == axis, spread, 0)
+        moved = origin + jnp.exp(log_steps)[:, None] * step[None]
+        variances = prior.variance(moved) * prior.variance(origin)
+        lost = 1 - prior.covariance(origin, moved)[0] / jnp.sqrt(variances)
+        lost = jax.lax.cummax(jnp.nan_to_num(lost, nan=0).clip(1e-12))
+        rising = jnp.log(lost) + 1e-6 * log_steps  # strictly, as interpolation needs
+        return jnp.interp(jnp.log(_LOST), rising, log_steps)
+
+    block = min(max(2**10 // len(spread), 1), len(spread))  # all at once would take 193 F² numbers
+    axes = jnp.arange(len(spread))
+    log_scales = map_blocks(jax.vmap(log_scale), axes, block, traced=True) + jnp.log(spread)
+    scales = jnp.exp(_ROUNDING * jnp.round((log_scales - log_scales.min()) / _ROUNDING))
+    return (points - origin) / scales[None], scales
+
+
+def located_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
+    """`located` for concrete inputs, (N, D). The places are followed by those of padding."""
+    size = capacity(len(x)) if is_rowwise(prior.model) else len(x)
+    return _of_inputs(prior, pad_rows(x, size), pad_rows(valid, size))
+
+
+@jax.jit
+def _of_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
+    filled = jnp.where(valid[:, None], x, x[jnp.argmax(valid)][None])
+    return located(prior, prior.points(filled), valid)

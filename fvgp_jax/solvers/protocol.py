@@ -1,0 +1,168 @@
+"""What a solver provides. It factorises C = K + diag(d), and knows nothing of y."""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree, namespace
+from fvgp_jax._base.limits import MAX_MEMORY, points_for
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+
+
+class Sites(NamedTuple):
+    """The points of K, (N, F), and the noise d, (N,). Where d is infinite, nothing was observed."""
+
+    points: Array
+    noise: Array
+
+    @property
+    def valid(self) -> Array:
+        return self.noise != math.inf
+
+    @property
+    def finite_noise(self) -> Array:
+        return namespace(self.noise).where(self.valid, self.noise, 0)
+
+
+# From a prior and any rows, such as those of a `Data`, to their sites and their residual, (N,).
+SystemOf: TypeAlias = Callable[[Prior, PyTree], tuple[Sites, Array]]
+
+
+class Plan(Protocol):
+    """A pytree with what a solver works out on the host, such as an order or neighbours."""
+
+    def padded(self, size: int) -> Self:
+        """The plan for the same data, followed by masked rows up to `size`."""
+
+
+class Factor(abc.ABC):
+    """A pytree that stands for C. Vectors are (N,), and are 0 where nothing was observed.
+
+    Methods are given the prior that it was made with, and the points `new`, (M, F).
+
+    Attributes:
+        usable: Whether C was seen to be positive definite.
+        jitter: The most that was added to any d to keep it so.
+    """
+
+    sites: Sites
+    usable: Array
+    jitter: Array
+
+    @abc.abstractmethod
+    def solve(self, prior: Prior, vector: Array) -> Array:
+        """C⁻¹ vector."""
+
+    @abc.abstractmethod
+    def log_det(self, prior: Prior) -> Array:
+        """log det C."""
+
+    @abc.abstractmethod
+    def inverse_diagonal(self, prior: Prior) -> Array:
+        """The diagonal of C⁻¹."""
+
+    @abc.abstractmethod
+    def absorb(self, residual: Array) -> tuple[Array, Array | None]:
+        """The `weights` through which a residual enters `moments`; its log density, if at hand."""
+
+    @abc.abstractmethod
+    def moments(
+        self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
+    ) -> tuple[Array, Array]:
+        """The posterior mean less the prior's, and the variance: of the function, or one term."""
+
+    def shift(self, prior: Prior, weights: Array, new: Array) -> Array:
+        """The first of `moments` alone."""
+        return self.moments(prior, weights, new)[0]
+
+    @abc.abstractmethod
+    def covariance(self, prior: Prior, new: Array) -> Array:
+        """The posterior covariance, (M, M)."""
+
+    @abc.abstractmethod
+    def colour(self, white: Array) -> Array:
+        """Standard normal values, turned into a draw from N(0, C)."""
+
+    def padded(self, size: int) -> Self:
+        """An equal factor; if it can be, with masked rows up to `size`."""
+        return self
+
+    def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> Self | None:
+        """The factor of all `sites`, of which `count` from `start` on were `padded` rows here.
+
+        None if it has no quicker way to that than a new factorisation.
+        """
+        return None
+
+    def for_predictions(self, count: float) -> Self:
+        """An equal factor that may spend memory to predict at so many points sooner."""
+        return self
+
+
+class Solver(abc.ABC):
+    """A frozen dataclass. Its methods that take a `Prior` and return arrays are traced.
+
+    Attributes:
+        exact: Whether its factor is that of C itself, and no approximation.
+        eager: Whether those methods also take a `Tiled` prior and NumPy arrays.
+        devices: Those that it shards the likelihood over, or None.
+    """
+
+    exact: ClassVar[bool]
+    eager: ClassVar[bool] = False
+    devices: Sequence[Any] | None = None
+
+    @property
+    def max_memory(self) -> float:
+        """The bytes that one call may need."""
+        return MAX_MEMORY
+
+    @abc.abstractmethod
+    def memory(self, size: int) -> tuple[float, float]:
+        """For so many points, the bytes that a compiled gradient needs, and that a factor keeps."""
+
+    @abc.abstractmethod
+    def check(self, size: int, plan: Any, *, eager: bool) -> None:
+        """Refuse so many points, or a plan that is not for this solver."""
+
+    def check_joint(self, size: int, advice: str) -> None:
+        """Refuse a covariance matrix of so many points, with advice on what to do in its place."""
+        if size > (most := points_for(self.max_memory) - 1):
+            raise ValueError(
+                f"This needs the covariance matrix of {size:,} points ({8e-9 * size**2:,.1f} GB), "
+                f"and the limit is {most:,} points. {advice} If you have several times that "
+                f"memory, use solver=Exact(max_points={size})."
+            )
+
+    def plan(self, prior: Prior, x: Array, valid: Array) -> Plan | None:
+        """The host's work for inputs x, (N, D). `moments` must do without it."""
+        return None
+
+    def plan_key(self, prior: Prior, x: Array, valid: Array) -> Any:
+        """A quick array that is equal for any two priors that give equal plans."""
+        return None
+
+    def thinned(self, plan: Any, x: Array) -> tuple[Plan, int] | None:
+        """For a first search: a plan for about 1 / n of the likelihood, and n. Else None."""
+        return None
+
+    @abc.abstractmethod
+    def factor(self, prior: Prior, plan: Any, sites: Sites) -> Factor:
+        """The factor of C."""
+
+    @abc.abstractmethod
+    def log_density(self, prior: Prior, plan: Any, rows: PyTree, system_of: SystemOf) -> Array:
+        """log N(residual; 0, C), with a closed-form derivative; -inf and a zero one on failure.
+
+        It may form the system of a few rows at a time, so that a gradient keeps nothing per row.
+        """
+
+    def log_density_and_gradient(
+        self, prior: Tiled, sites: Sites, residual: Array
+    ) -> tuple[Array, np.ndarray, Sites, Array]:
+        """If `eager`: the same, and its gradient in the flattened params, sites and residual."""
+        raise NotImplementedError

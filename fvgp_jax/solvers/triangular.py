@@ -1,0 +1,54 @@
+"""Cholesky factors U, upper triangular with UᵀU = C: by LAPACK for NumPy arrays, else by XLA."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.threads import threads_for
+from fvgp_jax.solvers import lapack
+
+
+def cholesky(matrix: Array) -> Array:
+    """U for a symmetric matrix, (N, N); NaN if it is not positive definite."""
+    if not isinstance(matrix, np.ndarray):
+        return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+    upper = np.ascontiguousarray(np.triu(matrix))
+    with threads_for(len(upper) ** 3 / 6):
+        lapack.factorize(upper)
+    return upper
+
+
+def whiten(upper: Array, rows: Array, *, transposed: bool = False) -> Array:
+    """rows U⁻¹, for rows (M, N) or (N,): the squared norm of a result row is r C⁻¹ rᵀ."""
+    if not isinstance(upper, np.ndarray):
+        solve = partial(jax.scipy.linalg.solve_triangular, lower=True, trans=int(transposed))
+        return solve(upper.T, rows.T).T
+    solved = np.array(rows)
+    lapack.solve(upper, solved, transposed=transposed)
+    return solved
+
+
+def unwhiten(upper: Array, rows: Array) -> Array:
+    """rows U⁻ᵀ, for rows (M, N) or (N,). After `whiten`, this completes a product with C⁻¹."""
+    return whiten(upper, rows, transposed=True)
+
+
+def inverse(upper: Array) -> Array:
+    """U⁻¹, (N, N)."""
+    if not isinstance(upper, np.ndarray):
+        return whiten(upper, jnp.eye(len(upper), dtype=upper.dtype))
+    inverted = upper.copy()
+    with threads_for(len(upper) ** 3 / 6):
+        lapack.invert(inverted)
+    return inverted
+
+
+def with_diagonal(matrix: Array, diagonal: Array) -> Array:
+    """The matrix, (M, N ≤ M), with another diagonal, (N,). A NumPy one is overwritten."""
+    if isinstance(matrix, np.ndarray):
+        np.fill_diagonal(matrix, diagonal)
+        return matrix
+    return jnp.where(jnp.eye(*matrix.shape, dtype=bool), diagonal[None], matrix)  # XLA fuses this
