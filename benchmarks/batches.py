@@ -8,9 +8,9 @@ import numpy as np
 from benchmarks.harness import arguments, at_its_best, digits, header, isolated, once, row
 
 
-def problems(count, ragged):
+def problems(count, sizes):
     rng, sets = np.random.default_rng(count), []
-    for size in rng.integers(10, 201, count) if ragged else [64] * count:
+    for size in rng.integers(sizes[0], sizes[1] + 1, count):
         x = rng.uniform(size=(size, 2))
         y = np.sin(x * rng.uniform(3, 9, 2) + rng.uniform(0, 6, 2)).sum(axis=1)
         sets.append((x, y + rng.uniform(0.1, 0.4) * rng.normal(size=size)))
@@ -186,17 +186,17 @@ def main():
     args = arguments(__doc__, parts=["equal", "ragged", "nuts"])
     if "equal" in args.parts:
         results = {
-            f.__name__: isolated(measure_twice, f, 256, False) for f in (under_vmap, fit_many)
+            f.__name__: isolated(measure_twice, f, 200, (48, 60)) for f in (under_vmap, fit_many)
         }
         for peer in (tinygp_loop, gpjax_vmap):
-            results[peer.__name__] = at_its_best(measure_twice, peer, 256, False)
+            results[peer.__name__] = at_its_best(measure_twice, peer, 200, (48, 60))
         for peer in (sklearn_loop, gpytorch_batch):
-            results[peer.__name__] = at_its_best(measure, peer, 256, False)
+            results[peer.__name__] = at_its_best(measure, peer, 200, (48, 60))
         table("256 fits, N = 64", results)
     if "ragged" in args.parts:
-        results = {"fit_many": isolated(measure, fit_many, 4096, True)}
+        results = {"fit_many": isolated(measure, fit_many, 4096, (10, 200))}
         for peer in (tinygp_loop, sklearn_loop):
-            results[peer.__name__] = isolated(measure, peer, 4096, True, threads=1)
+            results[peer.__name__] = isolated(measure, peer, 4096, (10, 200), threads=1)
         table("4,096 fits, N = 10 to 200", results)
     if "nuts" in args.parts:
         header("NUTS in numpyro, N = 500", "seconds", "effective samples per second")

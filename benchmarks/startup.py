@@ -69,17 +69,22 @@ def median(*args, threads=None):
 
 
 def main():
-    header("seconds, after the imports", "fvgp_jax", "peer", "its time")
-    row("`import fvgp_jax`, after `import jax`", digits(median(importing)["seconds"]), "", "")
+    header("seconds, after the imports", "fvgp_jax", "peer", "its time", "speed-up")
+    row("`import fvgp_jax`, after `import jax`", digits(median(importing)["seconds"]), "", "", "")
     twenty = np.linspace(50, 500, 20).astype(int).tolist()
     for name, sizes, peer in (
         ("fit and predict, N = 100", [100], gpjax),
         ("the same", [100], sklearn),
+        ("N = 900", [900], sklearn),
+        ("N = 2,000", [2000], sklearn),
         ("20 sizes from 50 to 500", twenty, sklearn),
     ):
-        ours, theirs = median(fits, fvgp_jax, sizes), median(fits, peer, sizes, threads=1)
+        ours = median(fits, fvgp_jax, sizes)
+        both = (median(fits, peer, sizes, threads=threads) for threads in (1, None))
+        theirs = min(both, key=lambda result: result["seconds"])
         assert (ours["likelihoods"] > theirs["likelihoods"] - 0.01).all()
-        row(name, digits(ours["seconds"]), peer.__name__, digits(theirs["seconds"]))
+        mine, its = ours["seconds"], theirs["seconds"]
+        row(name, digits(mine), peer.__name__, digits(its), f"{its / mine:.2f}x")
 
 
 if __name__ == "__main__":

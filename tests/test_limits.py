@@ -16,6 +16,7 @@ from fvgp_jax.gp import GP
 X, Y = oracles.problem(12)
 MANY, VALUES = oracles.problem(60_000)
 KEY, MODEL, DATA, H = jax.random.key(0), fv.Model(), fv.Data(X, Y), np.ones(3)
+LARGE = fv.Data(MANY[:15_001], VALUES[:15_001])
 NETWORK = {"model": fv.Model(mean=lambda x, p: p["w"][0]), "params": {"w": np.ones(50_000)}}
 DIST = fv.Mixture(np.ones((99, 1)), np.zeros((99, 1)), np.ones((99, 1)))
 
@@ -38,7 +39,11 @@ CALLS = [
     (lambda post, gp: gp.posterior_covariance_grad(MANY, 0), "without a direction"),
     (lambda post, gp: gp.shannon_information_gain(MANY), "shannon_information_gain_vec"),
     (lambda post, gp: gp.gp_entropy(MANY), "60,012 points"),
-    (lambda post, gp: gp.update_gp_data(MANY, VALUES), r"solver=fvgp_jax.Exact\(max_points=60000"),
+    (lambda post, gp: gp.update_gp_data(MANY, VALUES), r"solver=Exact\(max_points=60000"),
+    (lambda *_: fv.fit(MODEL, fv.Data(MANY[:30_001], VALUES[:30_001])), "stops at 30,000"),
+    (lambda *_: jax.jit(fv.fit, static_argnums=0)(MODEL, LARGE), "stops at 15,000"),
+    (lambda *_: fv.sample_params(KEY, MODEL, LARGE), "stops at 15,000"),
+    (lambda *_: fv.fit_many(MODEL, [LARGE]), "stops at 15,000"),
     (lambda *_: ggmp(14_000), "gp_init_kwargs"),
     (
         lambda *_: fv.fit_mixture(fv.Stations.from_samples(MANY[:14_000], VALUES[:14_000]), 1),
@@ -74,8 +79,8 @@ def test_the_advice_can_be_followed():
         ggmp(12_000)
     enough = fv.Exact(int(re.search(r"max_points=(\d+)", str(refusal.value))[1]))
     assert ggmp(12_000, gp_init_kwargs={"solver": enough})[0].dim == 12_000
-    with pytest.raises(TypeError, match="functional API"):
-        GP(2, X, Y, H, solver=fv.Vecchia())
+    assert GP(2, MANY, VALUES, H, solver=fv.Vecchia()).point_number == 60_000
+    assert ggmp(14_000, gp_init_kwargs={"solver": fv.Vecchia()})[0].dim == 14_000
 
 
 def working_memory(function, *args):
@@ -101,4 +106,4 @@ def test_a_covariance_too_large_to_pad_is_right():
 def test_a_kernel_whose_gradient_is_too_large_is_refused_below_the_limit_on_points():
     model = fv.Model(fv.kernels.Sum(**dict.fromkeys("abc", fv.kernels.matern52)))
     with pytest.raises(ValueError, match="gradient of this model would need 1.*Vecchia"):
-        fv.fit(model, fv.Data(MANY[:15_000, 0], VALUES[:15_000]))
+        fv.sample_params(KEY, model, fv.Data(MANY[:15_000, 0], VALUES[:15_000]))

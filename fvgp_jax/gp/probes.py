@@ -1,6 +1,6 @@
 """Noticing that a host function has changed: it may read anything, so its values are compared."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,31 +13,36 @@ def spread_rows(size: int) -> np.ndarray:
     return np.arange(0, size, -(-size // 8))
 
 
-def probe(prior: Prior, x: Array) -> np.ndarray:
-    """What the host functions return now: the mean, and a few rows of the kernel's matrix."""
-    parts = [np.zeros(0)]
-    if isinstance(prior.model.kernel, OnHost):
-        parts.append(prior.covariance(x[spread_rows(len(x))], x).ravel())
-    if isinstance(prior.model.mean, OnHost):
-        parts.append(prior.mean(x))
-    return np.concatenate(parts)
+class Probe(NamedTuple):
+    """What the host functions return at the data: a few rows of the kernel's matrix; the mean."""
 
+    rows: Array
+    mean: Array
 
-def entries(prior: Prior, x: Array, size: int) -> np.ndarray | None:
-    """A few rows and the diagonal of a host kernel's matrix at x, among the first `size` points.
+    @staticmethod
+    def of(prior: Prior, x: Array) -> "Probe":
+        kernel, mean = (isinstance(f, OnHost) for f in (prior.model.kernel, prior.model.mean))
+        return Probe(
+            prior.covariance(x[spread_rows(len(x))], x) if kernel else np.zeros(0),
+            prior.mean(x) if mean else np.zeros(0),
+        )
 
-    None if they differ with the shape of the call, as when it adds an identity matrix. While they
-    stay the same as x grows, so does the matrix that was factorised.
-    """
-    rows = spread_rows(size)
-    wide, tall = prior.covariance(x[rows], x), prior.covariance(x, x[rows])
-    square = prior.covariance(x[rows], x[rows])
-    if not (same(wide, tall.T) and same(wide[:, rows], square)):
-        return None
-    return np.vstack([wide, prior.variance(x)])[:, :size]
+    def equals(self, other: "Probe") -> bool:
+        return all(map(np.array_equal, self, other))
 
+    def continues(self, prior: Prior, x: Array, variance: Array) -> bool:
+        """Whether the kernel's matrix at more points x begins with the one that was probed.
 
-def same(first: Any, second: Any) -> bool:
-    """Whether both are known, and equal to rounding."""
-    known = first is not None and second is not None
-    return known and np.allclose(first, second, rtol=1e-12, atol=0)
+        `variance` was its diagonal. A kernel that depends on the shape of the call, as by adding an
+        identity matrix, does not.
+        """
+        size = self.rows.shape[1]
+        rows = spread_rows(size)
+        wide = prior.covariance(x[rows], x)
+        pairs = [
+            (wide[:, :size], self.rows),
+            (prior.variance(x)[:size], np.asarray(variance)[:size]),
+            (prior.covariance(x, x[rows]).T, wide),
+            (prior.covariance(x[rows], x[rows]), wide[:, rows]),
+        ]
+        return all(np.allclose(*pair, rtol=1e-12, atol=0) for pair in pairs)

@@ -18,7 +18,7 @@ from fvgp_jax.gp.callbacks import Callback, Compiled, takes, traces
 from fvgp_jax.gp.guards import Guarded, locked, scoped
 from fvgp_jax.gp.observations import Observations, given_data
 from fvgp_jax.gp.porting import refusing_4x
-from fvgp_jax.gp.probes import entries, probe, same, spread_rows
+from fvgp_jax.gp.probes import Probe, spread_rows
 from fvgp_jax.inference.posterior import Posterior, State, condition, extended
 from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.kernels import matern32
@@ -66,9 +66,8 @@ class _Reading:
 
     model: Model
     data: Data  # without a mean function, y is centred
-    probe: np.ndarray
+    probe: Probe
     post: Posterior | None = None
-    entries: np.ndarray | None = None
     inverted: State | None = None  # for `use_inv`
 
 
@@ -180,7 +179,7 @@ class Stateful(Guarded):
         ):
             return False
         if isinstance(now.model.kernel, OnHost):
-            return same(entries(self._prior(), self.x_data, size), last.entries)
+            return last.probe.continues(self._prior(), self.x_data, last.post.state.factor.variance)
         return now.model.kernel == last.model.kernel
 
     def _posterior(self, shorter: Posterior | None = None) -> Posterior:
@@ -189,8 +188,6 @@ class Stateful(Guarded):
         if now.post is None:
             problem = now.model, self._params(), now.data
             now.post = condition(*problem) if shorter is None else extended(shorter, *problem)
-            if isinstance(now.model.kernel, OnHost):
-                now.entries = entries(self._prior(), self.x_data, self.point_number)
         return now.post
 
     @property
@@ -213,7 +210,7 @@ class Stateful(Guarded):
             or last.model.solver is not self.solver
             or not (
                 is_rowwise(last.model)
-                or np.array_equal(probe(Prior(last.model, self._params()), self.x_data), last.probe)
+                or last.probe.equals(Probe.of(Prior(last.model, self._params()), self.x_data))
             )
         ):
             last = self._last = self._read()
@@ -223,7 +220,7 @@ class Stateful(Guarded):
         """The functions as they are now, globals and attributes included."""
         data, mean = self._observed.data, self._piece(1)
         model = Model(self._piece(0), mean or means.zero, noise.constant, solver=self.solver)
-        values = probe(Prior(check_problem(model, data), self._params()), data.x)
+        values = Probe.of(Prior(check_problem(model, data), self._params()), data.x)
         return _Reading(model, data.unchecked(y=data.y - self._centre), values)
 
     def _piece(self, which: int) -> Any:

@@ -32,6 +32,7 @@ from fvgp_jax.model.prior import Prior, compiled_unless_eager, is_rowwise
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.gaussian import jitter
 from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.solvers.protocol import Factor
 
@@ -89,7 +90,8 @@ class Posterior(Conditioned):
     @property
     def jitter(self) -> Array:
         """The most variance that was added to a point's noise to keep the matrix factorisable."""
-        return placed_like(self.state.factor.jitter, self.state)
+        factor = self.state.factor
+        return placed_like(jitter(*on_host((factor.variance, factor.sites))), factor)
 
 
 def condition(model: Model, params: Params, data: Data) -> Posterior:
@@ -221,7 +223,8 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
             and not is_traced(state)
             and is_rowwise(model)
         ):
-            state = to_device_of(state.padded(capacity(size)), state)  # to share compiled code
+            with jax.core.eval_context():  # this is kept, so it must hold no tracer
+                state = to_device_of(state.padded(capacity(size)), state)  # to share compiled code
         forms[eager] = Solved(prior, state, post.data)
     return forms[eager]
 

@@ -18,7 +18,7 @@ from fvgp_jax._base.tuning import SLOW_SOLVES_UP_TO
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import lapack, triangular
-from fvgp_jax.solvers.gaussian import floored_noise, jitter, remaining_variance, white_log_density
+from fvgp_jax.solvers.gaussian import floored_noise, remaining_variance, white_log_density
 from fvgp_jax.solvers.protocol import Factor, Sites
 from fvgp_jax.solvers.strips import strip_edges
 from fvgp_jax.solvers.triangular import cholesky, unwhiten, whiten, with_diagonal
@@ -36,7 +36,7 @@ class Cholesky(Factor):
 
     sites: Sites
     upper: Array
-    jitter: Array
+    variance: Array
     inverse: Array | None = None  # U⁻¹, if it is kept
 
     @staticmethod
@@ -47,7 +47,7 @@ class Cholesky(Factor):
             matrix = prior.covariance(sites.points, sites.points)
             variance = matrix.diagonal()
             upper = cholesky(with_noise(matrix, sites))
-        return Cholesky(sites, upper, jitter(variance, sites))
+        return Cholesky(sites, upper, variance)
 
     @property
     def usable(self) -> Array:  # type: ignore[override]
@@ -131,7 +131,12 @@ class Cholesky(Factor):
             noise.dtype
         )
         sites, inverse = Sites(pad_rows(points, size, repeat=True), noise), self.inverse
-        return Cholesky(sites, enlarged(self.upper), self.jitter, jax.tree.map(enlarged, inverse))
+        return Cholesky(
+            sites,
+            enlarged(self.upper),
+            pad_rows(self.variance, size).copy(),
+            jax.tree.map(enlarged, inverse),
+        )
 
     def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> "Cholesky":
         """In O(N² M). A NumPy factor, which `padded` has just copied, is overwritten."""
@@ -143,7 +148,7 @@ class Cholesky(Factor):
         upper = _put(
             _put(self.upper, white.T, 0, start), cholesky(own - white @ white.T), start, start
         )
-        return Cholesky(sites, upper, xp.maximum(self.jitter, jitter(variance, more)))
+        return Cholesky(sites, upper, _put(self.variance[None], variance[None], 0, start)[0])
 
     def for_predictions(self, count: float) -> "Cholesky":
         size = len(self.upper)

@@ -71,7 +71,7 @@ class Exact(Solver):
         One array holds K, U, U⁻¹ and C⁻¹ - w wᵀ in turn. An entry stands for its mirror image too.
         """
         matrix, variance = factorized_in_place(prior, sites)
-        weights, value = Cholesky(sites, matrix, np.zeros(())).absorb(residual)
+        weights, value = Cholesky(sites, matrix, variance).absorb(residual)
         if value == -np.inf:
             return value, np.zeros(()), sites, residual
         with threads_for(len(matrix) ** 3 / 6):

@@ -34,7 +34,7 @@ def pull_diagonal(prior_variance: Array, noise: Array, slope: Array) -> tuple[Ar
 def jitter(prior_variance: Array, sites: Sites) -> Array:
     """The most that the floor adds at any site."""
     noise = sites.finite_noise
-    return (floored_noise(prior_variance, noise) - noise).max(where=sites.valid, initial=0)
+    return (floored_noise(prior_variance, noise) - noise).max(-1, where=sites.valid, initial=0)
 
 
 def white_log_density(white: Array, pivots: Array, valid: Array) -> Array:

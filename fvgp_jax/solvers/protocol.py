@@ -46,12 +46,12 @@ class Factor(abc.ABC):
 
     Attributes:
         usable: Whether C was seen to be positive definite.
-        jitter: The most that was added to any d to keep it so.
+        variance: The diagonal of K.
     """
 
     sites: Sites
     usable: Array
-    jitter: Array
+    variance: Array
 
     @abc.abstractmethod
     def solve(self, prior: Prior, vector: Array) -> Array:

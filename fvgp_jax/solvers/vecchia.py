@@ -129,10 +129,10 @@ class Vecchia(Solver):
 
     def factor(self, prior: Prior, plan: Neighbors | None, sites: Sites) -> "Nearby":
         places, scales = located(prior, sites.points, sites.valid)
-        added = jitter(prior.variance(sites.points), sites)
-        usable = jnp.isfinite(added) & jnp.isfinite(places).all()
+        variance = prior.variance(sites.points)
+        usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(places).all()
         places = jnp.where(usable, places, 0)  # the host's search would fail a whole batch on NaN
-        return Nearby(self._count(len(places)), sites, plan, places, scales, added, usable)
+        return Nearby(self._count(len(places)), sites, plan, places, scales, variance, usable)
 
 
 @pytree
@@ -148,7 +148,7 @@ class Nearby(Factor):
     plan: Any
     places: Array
     scales: Array
-    jitter: Array
+    variance: Array
     usable: Array
 
     def _innovations(self, prior: Prior) -> Array:

@@ -264,7 +264,7 @@ def test_updates_overwrite_or_append_and_bad_ones_change_nothing():
             gp.update_gp_data(*arguments)
     with pytest.raises(ValueError, match="if and only if"):
         gp.update_gp_data(X, Y, append=True)
-    with pytest.raises(ValueError, match="kernel function is NaN"):
+    with pytest.raises(ValueError, match="kernel is NaN"):
         gp.hyperparameters = [1, 0, 1]
     assert_close(gp.posterior_mean(NEW)["f(x)"], Dense("normalised").at(NEW)["mu"])
     assert (gp.y_data.min(), gp.y_data.max()) == (0, 1)

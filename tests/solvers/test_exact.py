@@ -122,7 +122,12 @@ def test_failure_is_an_exception_outside_one(function, bad, message):
 @pytest.mark.parametrize(
     "model, params, error, message",
     [
-        (MODEL, {"variance": 1.0}, ValueError, "reads 'lengthscale'"),
+        (
+            MODEL,
+            {"variance": 1.0, "mean": 0, "noise_variance": 1},
+            ValueError,
+            "reads 'lengthscale'",
+        ),
         (MODEL, np.ones(4), TypeError, "params is not a dict"),
         (fv.Model(kernel=lambda a, b, p: a[:, 0]), PARAMS, ValueError, "kernel returned shape"),
         (fv.Model(mean=lambda x, p: x), PARAMS, ValueError, "mean returned shape"),

@@ -120,8 +120,6 @@ def test_refusals():
     for call in (
         lambda: fv.covariance(post, NEW),
         lambda: fv.sample(jax.random.key(0), post, NEW, 1),
-        lambda: fv.leave_one_out(post),
-        lambda: fv.append(post, data),
         lambda: fv.sample_function(jax.random.key(0), post),
     ):
         with pytest.raises(NotImplementedError, match="Vecchia"):

@@ -1,0 +1,140 @@
+"""What every solver must do. To add one, put it in `SOLVERS` with settings that make it exact."""
+
+import ast
+from pathlib import Path
+
+import jax
+import numpy as np
+import oracles
+import pytest
+from oracles import PARAMS, assert_close, differences, flat
+from scipy.stats import multivariate_normal
+
+import fvgp_jax as fv
+from fvgp_jax import solvers
+from fvgp_jax.gp import GP
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.solvers.protocol import Sites, Solver
+
+SOLVERS = [fv.Exact(), fv.Vecchia(31)]
+X, Y = oracles.problem(20)
+X[7] = X[3]
+KNOWN, NEW, VALID = np.linspace(0, 0.1, 20), oracles.problem(4, seed=1)[0], np.arange(20) % 9 != 0
+DATA = fv.Data(X, np.where(VALID, Y, np.nan), noise_variance=KNOWN, valid=VALID)
+KEPT = X[VALID], Y[VALID]
+
+
+@pytest.fixture(params=SOLVERS, ids=lambda solver: type(solver).__name__)
+def solver(request):
+    return request.param
+
+
+def test_every_solver_is_listed():
+    assert {type(solver) for solver in SOLVERS} == set(Solver.__subclasses__())
+
+
+def test_nothing_outside_the_solvers_branches_on_one():
+    root, seen = Path(fv.__file__).parent, 0
+    names = {
+        kind.__name__
+        for base in (Solver, solvers.protocol.Factor)
+        for kind in base.__subclasses__()
+    }
+    for path in (path for path in root.rglob("*.py") if path.parent.name != "solvers"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            called = getattr(getattr(node, "func", None), "id", None)
+            if isinstance(node, ast.Compare | ast.MatchClass) or called in (
+                "isinstance",
+                "hasattr",
+            ):
+                words = {
+                    getattr(n, a, None) for n in ast.walk(node) for a in ("id", "attr", "value")
+                }
+                assert not names & words, f"{path.name}, line {node.lineno}"
+                seen += 1
+    assert seen > 100 and {"Exact", "Cholesky"} < names
+
+
+def test_the_factor_is_that_of_the_matrix(solver):
+    """With a noise of 0 at some sites, and an infinite one at others."""
+    noise, prior = np.where(VALID, KNOWN * (np.arange(20) != 5), np.inf), Prior(fv.Model(), PARAMS)
+    matrix = oracles.matern32(KEPT[0], KEPT[0], PARAMS) + np.diag(noise[VALID])
+
+    @jax.jit
+    def answers(prior, plan, sites, y):
+        factor = solver.factor(prior, plan, sites)
+        value = solver.log_density(prior, plan, (sites, y), lambda prior, rows: rows)
+        moments = factor.moments(prior, factor.absorb(y)[0], NEW)
+        algebra = factor.solve(prior, y), factor.inverse_diagonal(prior), factor.log_det(prior)
+        return *algebra, value, moments, factor.usable
+
+    solved, diagonal, log_det, value, moments, usable = answers(
+        prior, solver.plan(prior, X, VALID), Sites(X, noise), Y
+    )
+    assert usable and not solved[~VALID].any() and not diagonal[~VALID].any()
+    assert_close(solved[VALID], np.linalg.solve(matrix, KEPT[1]))
+    assert_close(diagonal[VALID], np.linalg.inv(matrix).diagonal())
+    assert_close(log_det, np.linalg.slogdet(matrix)[1])
+    assert_close(value, multivariate_normal.logpdf(KEPT[1], cov=matrix))
+    bare = PARAMS | {"mean": 0, "noise_variance": 0}
+    mean, covariance = oracles.posterior(bare, *KEPT, NEW, noise[VALID])
+    assert_close(np.r_[moments], np.r_[mean, covariance.diagonal()])
+
+
+def test_the_likelihood_its_gradient_and_its_failure(solver):
+    model = fv.Model(solver=solver)
+    data = fv.prepare(model, PARAMS, DATA)
+    call = jax.jit(jax.value_and_grad(lambda params: fv.log_likelihood(model, params, data)))
+
+    def expected(params):
+        return oracles.log_likelihood(params, *KEPT, KNOWN[VALID])
+
+    assert_close(fv.condition(model, PARAMS, DATA).log_likelihood, expected(PARAMS))
+    assert_close(flat(call(PARAMS)), np.r_[expected(PARAMS), differences(expected, PARAMS)])
+    for noise in (-1.0, np.inf):
+        value, slopes = call(PARAMS | {"noise_variance": noise})
+        assert value == -np.inf and not flat(slopes).any()
+    with pytest.raises(ValueError, match="noise is negative"):
+        fv.condition(model, PARAMS | {"noise_variance": -1.0}, DATA)
+
+
+def test_the_answers_of_a_posterior(solver):
+    model = fv.Model(fv.kernels.Sum(a=fv.kernels.matern32, b=fv.kernels.matern32), solver=solver)
+    params = PARAMS | {name: PARAMS | {"variance": v} for name, v in (("a", 1.0), ("b", 0.3))}
+    first, rest = (jax.tree.map(lambda a, s=s: a[s], DATA) for s in (slice(17), slice(17, 20)))
+    post = fv.append(fv.condition(model, params, first), rest)
+    mean, covariance = oracles.posterior(PARAMS, *KEPT, NEW, KNOWN[VALID])
+    assert_close(np.r_[fv.predict(post, NEW)], np.r_[mean, covariance.diagonal()])
+    assert_close(fv.predict_term(post, NEW, "a").mean, (mean - 0.2) / 1.3)
+
+    left_out, others = fv.leave_one_out(post), VALID & (np.arange(20) != 3)
+    mean, own = oracles.posterior(PARAMS, X[others], Y[others], X[[3]], KNOWN[others])
+    assert_close(np.array(left_out)[:, 3], [mean[0], own[0, 0] + 0.05 + KNOWN[3]])
+    assert np.isnan(np.array(left_out)[:, ~VALID]).all()
+    if solver.exact:
+        assert_close(fv.covariance(post, NEW), covariance)
+
+
+@pytest.mark.parametrize("kernel", [None, lambda a, b, h: oracles.matern32(a, b, params_of(h))])
+def test_the_class_takes_it(solver, kernel):
+    h = np.array([1.3, 0.4, 0.7])
+    gp = GP(2, X[:19], Y[:19], h, KNOWN[:19] + 0.05, gp_kernel_function=kernel, solver=solver)
+    gp.update_gp_data(X[19], Y[19], KNOWN[19] + 0.05, append=True)
+
+    def moments(t):
+        mean, covariance = oracles.posterior(params_of(h), X, Y, NEW + [[t, 0]], KNOWN)
+        return mean, covariance.diagonal()
+
+    def likelihood(h):
+        return oracles.log_likelihood(params_of(h), X, Y, KNOWN)
+
+    got = gp.posterior_mean(NEW)["f(x)"], gp.posterior_covariance(NEW, variance_only=True)["v(x)"]
+    assert_close(got, moments(0))
+    assert_close(gp.posterior_mean_grad(NEW, 0)["df/dx"], differences(moments, 0.0)[0, 0], 1e-7)
+    assert_close(-gp.neg_log_likelihood_gradient(h), differences(likelihood, h), 1e-7)
+    trained = gp.train(np.array([[0.1, 10]] * 3), method="local", tolerance=1e-8)
+    assert np.abs(differences(likelihood, trained)).max() < 1e-2
+
+
+def params_of(h):
+    return PARAMS | {"variance": h[0], "lengthscale": h[1:], "mean": Y.mean()}

@@ -1,0 +1,126 @@
+"""The eager path on a CPU, of tiles and LAPACK, against the compiled one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracles
+import pytest
+import threadpoolctl
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import PARAMS, assert_close, compilations, flat, run_python
+
+import fvgp_jax as fv
+from fvgp_jax.gp import GP
+from fvgp_jax.inference import problem
+from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+
+MODEL = fv.Model(
+    fv.kernels.matern52,
+    lambda x, p: p["mean"] * jnp.cos(x[:, 0]),
+    lambda x, p: p["noise_variance"] * (1 + x[:, 1]),
+    lambda x, p: jnp.sin(p["rate"] * x),
+)
+LARGEST = 530  # five tiles, and two blocks of rows
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the path of a CPU")
+
+
+def answers(params, data, more, new):
+    post = fv.append(fv.condition(MODEL, params, data), more)
+    return {
+        "likelihood": fv.log_likelihood(MODEL, params, data),
+        "appended": post.log_likelihood,
+        "prediction": fv.predict(post, new, with_noise=True),
+        "covariance": fv.covariance(post, new[:5]),
+        "draws": fv.sample(jax.random.key(0), post, new[:5], 2),
+        "left out": [part[:1] for part in fv.leave_one_out(post)],
+    }
+
+
+compiled_answers = jax.jit(answers)
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 2**16), st.sampled_from([1, 2, 97, 128, 129, 256, 300, 513, LARGEST]))
+def test_both_paths_agree(seed, size):
+    """The compiled one sees the same rows followed by masked ones, so it compiles once."""
+    rng, (x, y) = np.random.default_rng(seed), oracles.problem(size + 3, seed)
+    params = jax.tree.map(lambda a: np.asarray(a * rng.lognormal()), PARAMS | {"rate": 1.0})
+    valid = (rng.uniform(size=size) < rng.choice([0.7, 1])) | (np.arange(size) == 0)
+    data = fv.Data(x[3:], y[3:], noise_variance=rng.uniform(0, 0.1, size), valid=valid)
+    rest = fv.Data(x[:3], y[:3]), oracles.problem(140, seed + 1)[0]
+    expected = compiled_answers(params, data.padded(LARGEST), *rest)
+    for name, got in answers(params, data, *rest).items():
+        assert_close(flat(got), flat(expected[name]), 1e-9)
+    slopes = gradient_of(Prior(MODEL, params), data.padded(LARGEST))
+    assert_close(flat(gradient_of(Tiled(MODEL, params), data)), flat(slopes), 1e-9)
+
+
+@pytest.mark.parametrize("noise, tolerance", [(0.05, 1e-10), (0.0, 1e-3)])
+def test_large_tiles_and_many_points_against_numpy(noise, tolerance):
+    """Without noise only the floor keeps the matrix regular, which magnifies rounding 10¹¹ times."""
+    (x, y), new = oracles.problem(800, noise=noise), oracles.problem(1100, seed=1)[0]
+    params, model = jax.tree.map(np.asarray, PARAMS | {"noise_variance": noise}), fv.Model()
+    floor = 1.3e-11 * (noise == 0)
+    mean, covariance = oracles.posterior(params, x, y, new, floor)
+    got = fv.predict(fv.condition(model, params, fv.Data(x, y)), new)
+    assert_close(got.mean, mean, 1e-9)
+    np.testing.assert_allclose(got.variance, covariance.diagonal(), rtol=max(tolerance, 1e-9))
+    inverse = np.linalg.inv(oracles.noisy_covariance(params, x, floor))
+    weights = inverse @ (y - 0.2)
+    slope = np.vdot(np.outer(weights, weights) - inverse, oracles.matern32(x, x, params)) / 2.6
+    assert_close(gradient_of(Tiled(model, params), fv.Data(x, y))[1][-1], slope, tolerance)
+
+
+def test_new_sizes_compile_nothing():
+    def use(size):
+        model, (x, y) = fv.Model(), oracles.problem(size)
+        post = fv.condition(model, fv.fit(model, data := fv.Data(x, y)).params, data)
+        fv.predict(post, x[:3]), fv.log_likelihood(model, PARAMS, data), fv.leave_one_out(post)
+        fv.covariance(fv.append(post, fv.Data(x[:2], y[:2])), x[:3])
+        gp = GP(2, x, y, [1, 1, 1])
+        gp.train([[0.1, 10]] * 3, method="local", max_iter=2), gp.posterior_covariance(x[:3])
+
+    use(20)
+    with compilations() as compiled:
+        for size in (5, 100, 300):
+            use(size)
+    assert compiled == []
+
+
+def test_eager_calls_as_on_an_accelerator(monkeypatch):
+    """There they are compiled, on padded data."""
+    monkeypatch.setattr(problem, "on_cpu", lambda _: False)
+    (x, y), new = oracles.problem(34), oracles.problem(3, seed=1)[0]
+    post = fv.condition(fv.Model(), PARAMS, fv.Data(x[:31], y[:31]))
+    assert post.state.weights.shape == (32,)
+    post, (mean, covariance) = (
+        fv.append(post, fv.Data(x[31:], y[31:])),
+        oracles.posterior(PARAMS, x, y, new),
+    )
+    assert_close(fv.predict(post, new).mean, mean)
+    assert_close(fv.covariance(post, new), covariance)
+    assert_close(post.log_likelihood, oracles.log_likelihood(PARAMS, x, y))
+
+
+def test_a_gradient_holds_one_matrix():
+    growth = run_python("""
+import resource, jax, numpy as np, fvgp_jax as fv
+jax.config.update("jax_enable_x64", True)
+x = np.random.default_rng(0).uniform(size=(4000, 2))
+for size in (1000, 4000):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    fv.fit(fv.Model(), fv.Data(x[:size], x[:size, 0]), max_steps=2)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+""")
+    assert 0 < int(growth) * 1024 < 1.5 * 8 * 4000**2
+
+
+def test_the_threads_of_blas_are_left_as_they_were():
+    with threadpoolctl.threadpool_limits(2):
+        before = threadpoolctl.threadpool_info()
+        fv.fit(fv.Model(), fv.Data(*oracles.problem(30)))
+        assert threadpoolctl.threadpool_info() == before
