@@ -1,48 +1,39 @@
 """Kernels made of other kernels. They are equal by value, so building one never recompiles."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Self, TypeAlias
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
 
+import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.snapshots import is_built_in
 from fvgp_jax.data.schema import Column
+from fvgp_jax.kernels.base import BaseKernel, Columns, Convert, Kernel, Wrapper, as_kernel
+from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
 
-Kernel: TypeAlias = Callable[[Array, Array, Params], Array]
-Columns: TypeAlias = tuple[Column, ...]
-Convert: TypeAlias = Callable[[Kernel, Params, Columns], Kernel]
+__all__ = ["OnColumns", "Product", "Sum"]
+
+# Parameters that may stand beside the terms in `params`: the mean's, the noise's and a wrapper's.
+_RESERVED = {
+    *("mean", "slope", "origin", "noise_variance"),
+    *("variance", "weights", "centres", "width", "mixing", "own_variance"),
+}
 
 
-def map_leaves(convert: Convert, kernel: Kernel, params: Params, columns: Columns) -> Kernel:
-    """`kernel` with `convert(leaf, its params, its columns)` for each part that has no parts.
-
-    Columns that were chosen by name come out as numbers.
-    """
-    if is_built_in(kernel) and hasattr(kernel, "map_parts"):
-        return kernel.map_parts(partial(map_leaves, convert), params, columns)
-    return convert(kernel, params, columns)
-
-
-def leaves_of(kernel: Any) -> list[Kernel]:
-    """The parts of a kernel that have no parts."""
-    if not (is_built_in(kernel) and hasattr(kernel, "map_parts")):
-        return [kernel]
-    parts = dict(kernel.terms).values() if hasattr(kernel, "terms") else [kernel.kernel]
-    return [leaf for part in parts for leaf in leaves_of(part)]
-
-
-@dataclass(frozen=True, init=False)
-class _Terms:
+@dataclass(frozen=True, init=False, repr=False)
+class _Terms(BaseKernel):
     terms: tuple[tuple[str, Kernel], ...]
+    _automatic: frozenset[str] = field(default=frozenset(), compare=False)  # names that `of` chose
+    _operator: ClassVar[Callable[[Array, Array], Array]]
 
-    def __init__(self, **terms: Kernel) -> None:
+    def __init__(self, /, **terms: Kernel) -> None:
         if not terms or not all(map(callable, terms.values())):
             raise TypeError(
                 f"{type(self).__name__} takes kernels by name, as in "
@@ -50,12 +41,68 @@ class _Terms:
             )
         object.__setattr__(self, "terms", tuple(terms.items()))
 
-    def _matrices(self, x1: Array, x2: Array, params: Params) -> Iterator[Array]:
-        return (kernel(x1, x2, params[name]) for name, kernel in self.terms)
+    @classmethod
+    def of(cls, *operands: object) -> Self:
+        """What the operator gives: one flat list of terms, in which the user's names stay."""
+        terms = [term for operand in operands for term in cls._terms_in(operand)]
+        given = [name for name, _ in terms if name is not None]
+        for name in (name for name in given if given.count(name) > 1):
+            raise ValueError(
+                f"Both sides have a term named {name!r}. Rename one, or keep the sides apart with "
+                f"{cls.__name__}(left=..., right=...)."
+            )
+        named: dict[str, Kernel] = {}
+        for name, kernel in terms:
+            if name is None:
+                name = _unused(as_kernel(kernel).name, {*_RESERVED, *given, *named})
+            named[name] = kernel
+        result = cls(**named)
+        object.__setattr__(result, "_automatic", frozenset(named.keys() - given))
+        return result
+
+    @classmethod
+    def _terms_in(cls, operand: object) -> list[tuple[str | None, Kernel]]:
+        """Automatic names are dropped and chosen afresh, so that brackets make no difference."""
+        if type(operand) is cls:
+            return [(None if name in operand._automatic else name, k) for name, k in operand.terms]
+        if callable(operand) and not isinstance(operand, type):
+            return [(None, operand)]
+        raise TypeError(
+            f"+ and * combine a kernel with another kernel, not with {operand!r}. Numbers belong "
+            'in params: every kernel has its own factor, as in params={"variance": 2.0}, and a '
+            "constant offset is the model's mean."
+        )
+
+    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
+        matrices = (kernel(x1, x2, params[name]) for name, kernel in self.terms)
+        return functools.reduce(type(self)._operator, matrices)
+
+    def random_features(self, key: Array, params: Params, x: Array, count: int) -> Array:
+        # Independent features add for a sum of kernels, and multiply for a product.
+        key, _ = jax.random.split(key)
+        features = (
+            random_features(kernel, jax.random.fold_in(key, i), params[name], x, count)
+            for i, (name, kernel) in enumerate(self.terms)
+        )
+        return functools.reduce(type(self)._operator, features)
+
+    def term_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.terms)
 
     def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
         own = params if isinstance(params, dict) else {}
         return type(self)(**{name: convert(k, own.get(name), columns) for name, k in self.terms})
+
+    def description(self) -> dict[str, Any]:
+        return {"terms": self.terms}
+
+    @classmethod
+    def from_description(cls, **saved: Any) -> Self:
+        return cls(**dict(saved["terms"]))
+
+    def __repr__(self) -> str:
+        terms = (f"{name}={getattr(k, '__name__', k)}" for name, k in self.terms)
+        return f"{type(self).__name__}({', '.join(terms)})"
 
     def _term_defaults(self, i: int, hints: Hints) -> Defaults:
         name, kernel = self.terms[i]
@@ -65,42 +112,58 @@ class _Terms:
         return defaults_of(kernel, own)
 
 
+def _unused(name: str, taken: set[str]) -> str:
+    candidates = itertools.chain([name], (f"{name}_{i}" for i in itertools.count(2)))
+    return next(candidate for candidate in candidates if candidate not in taken)
+
+
 class Sum(_Terms):
     """The sum of named kernels, (N1, N2). Each reads `params[name]`.
 
     `Sum(trend=matern52, season=periodic)` reads `params["trend"]["variance"]`, and so on.
+    `matern52 + periodic` is `Sum(matern52=matern52, periodic=periodic)`.
     """
 
-    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        return sum(self._matrices(x1, x2, params))
+    _operator = operator.add
 
     def defaults(self, hints: Hints) -> Defaults:
         share = replace(hints, y=hints.y / len(self.terms) ** 0.5)
         return {name: self._term_defaults(i, share) for i, (name, _) in enumerate(self.terms)}
 
+    def summand(self, name: str) -> Kernel:
+        (first, _, rest), terms = name.partition("."), dict(self.terms)
+        if first not in terms:
+            raise ValueError(
+                f"name must be a term of a Sum kernel, one of {list(terms)}, not {first!r}."
+            )
+        return Sum(**{first: as_kernel(terms[first]).summand(rest) if rest else terms[first]})
+
 
 class Product(_Terms):
-    """The product of named kernels, (N1, N2). Each reads `params[name]`.
+    """The product of named kernels, (N1, N2). Each reads `params[name]`. `*` makes one too.
 
     Only the product of the variances matters, so `fit` fixes all but the first at 1.
     """
 
-    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        return math.prod(self._matrices(x1, x2, params))
+    _operator = operator.mul
 
     def defaults(self, hints: Hints) -> Defaults:
-        first, *others = self.terms
+        first, *others = self.term_names()
         unitless = replace(hints, y=(hints.y - hints.mean(hints.y)) / hints.spread(hints.y))
-        defaults = {first[0]: self._term_defaults(0, hints)}
-        for i, (name, _) in enumerate(others, start=1):
-            defaults[name] = self._term_defaults(i, unitless)
-            if "variance" in defaults[name]:
-                defaults[name]["variance"] = Parameter.frozen(np.ones(()))
+        defaults = {first: self._term_defaults(0, hints)}
+        for i, name in enumerate(others, start=1):
+            defaults[name] = with_unit_variance(self._term_defaults(i, unitless))
         return defaults
 
 
+def with_unit_variance(defaults: Defaults) -> Defaults:
+    """For a kernel that another factor scales: its variance, if it has one, frozen at 1."""
+    frozen = {"variance": Parameter.frozen(np.ones(()))} if "variance" in defaults else {}
+    return defaults | frozen
+
+
 @dataclass(frozen=True, init=False)
-class OnColumns:
+class OnColumns(Wrapper):
     """A kernel that sees only the given columns of the inputs, (N1, N2). It reads `params` as is.
 
     `OnColumns(periodic, 0)`, `OnColumns(matern32, [1, 2])` or `OnColumns(periodic, "time")`.
@@ -119,6 +182,30 @@ class OnColumns:
         object.__setattr__(self, "kernel", kernel)
         object.__setattr__(self, "columns", tuple(given))
 
+    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
+        return self.kernel(self.chosen(x1), self.chosen(x2), params)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        return defaults_of(self.kernel, replace(hints, x=self.chosen(hints.x)))
+
+    @property
+    def name(self) -> str:
+        return as_kernel(self.kernel).name
+
+    def random_features(self, key: Array, params: Params, x: Array, count: int) -> Array:
+        key, _ = jax.random.split(key)
+        return random_features(self.kernel, key, params, self.chosen(x), count)
+
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
+        if not columns:
+            return super().map_parts(convert, params, columns)
+        numbers = self._numbers(columns)
+        return type(self)(convert(self.kernel, params, tuple(columns[i] for i in numbers)), numbers)
+
+    def chosen(self, x: Array) -> Array:
+        """The columns that the kernel sees."""
+        return x[:, np.array(self._numbers((Column(),) * x.shape[1]))]
+
     def _numbers(self, columns: Columns) -> list[int]:
         names = {c.name: i for i, c in enumerate(columns) if isinstance(c.name, str)}
         numbers = [names.get(c, c) if isinstance(c, str) else c for c in self.columns]
@@ -134,17 +221,3 @@ class OnColumns:
                 "columns. They count from 0."
             )
         return list(map(int, numbers))
-
-    def chosen(self, x: Array) -> Array:
-        """The columns that the kernel sees."""
-        return x[:, np.array(self._numbers((Column(),) * x.shape[1]))]
-
-    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> "OnColumns":
-        numbers = self._numbers(columns)
-        return OnColumns(convert(self.kernel, params, tuple(columns[i] for i in numbers)), numbers)
-
-    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        return self.kernel(self.chosen(x1), self.chosen(x2), params)
-
-    def defaults(self, hints: Hints) -> Defaults:
-        return defaults_of(self.kernel, replace(hints, x=self.chosen(hints.x)))

@@ -10,7 +10,7 @@ from jax.flatten_util import ravel_pytree
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax.data.inputs import as_table, require_precision
-from fvgp_jax.kernels.composed import Kernel, map_leaves
+from fvgp_jax.kernels.base import Kernel, with_column_numbers
 from fvgp_jax.parameters.trees import Params, as_params
 
 
@@ -32,7 +32,7 @@ def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True)
     require_memory(
         10 * x.size * len(x), f"Checking a kernel on {len(x):,} points", "Pass a few dozen."
     )
-    kernel = map_leaves(lambda leaf, *_: leaf, kernel, None, schema.of_width(x.shape[1]))
+    kernel = with_column_numbers(kernel, schema.of_width(x.shape[1]))
     x = np.concatenate([x, x[:1]])
     params = as_params(params, x.dtype)
     compiled = jax.jit(kernel)

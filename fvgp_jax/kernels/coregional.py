@@ -1,21 +1,29 @@
 """A kernel for several correlated outputs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.inputs import require_count
-from fvgp_jax.kernels.composed import Columns, Convert, Kernel
+from fvgp_jax.kernels.base import Columns, Convert, Kernel, Wrapper
+from fvgp_jax.kernels.composed import with_unit_variance
+from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.kernels.stationary import matern32, variance_default
-from fvgp_jax.parameters.columns import of_output
+from fvgp_jax.parameters.columns import Unit, of_output
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
 
+__all__ = ["Coregional"]
+
 
 @dataclass(frozen=True)
-class Coregional:
+class Coregional(Wrapper):
     """B[t1, t2] kernel(x1, x2), (N1, N2), where t is the output number in the last column of x.
 
     B = mixing mixingᵀ + diag(own_variance), with `mixing` (outputs, rank) and `own_variance`
@@ -36,19 +44,26 @@ class Coregional:
         own = of_output(params["own_variance"], x1)[:, None] * (x1[:, -1:] == x2[:, -1:].T)
         return (shared + own) * self.kernel(x1[:, :-1], x2[:, :-1], params)
 
-    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> "Coregional":
-        return replace(self, kernel=convert(self.kernel, params, columns[:-1]))
+    def units(self, params: Params) -> Mapping[str, Unit]:
+        return {"own_variance": Unit.PER_OUTPUT}
+
+    def random_features(self, key: Array, params: Params, x: Array, count: int) -> Array:
+        key, output_key = jax.random.split(key)
+        root = jnp.hstack([params["mixing"], jnp.diag(jnp.sqrt(params["own_variance"]))])  # of B
+        loads = of_output(root, x) @ jax.random.normal(output_key, (root.shape[1], count), x.dtype)
+        return loads * random_features(self.kernel, key, params, x[:, :-1], count)
+
+    def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
+        return super().map_parts(convert, params, columns[:-1])
 
     def defaults(self, hints: Hints) -> Defaults:
         inner = defaults_of(self.kernel, replace(hints, x=hints.x[:, :-1], y=1 + 0 * hints.y))
-        if "variance" in inner:
-            inner["variance"] = Parameter.frozen(np.ones(()))
         own = hints.per_output(self.outputs, variance_default)
-        # Columns that started alike would stay alike.
+        # Equal columns of `mixing` get equal gradients, so each starts as another cosine.
         pattern = np.cos(np.outer(np.arange(self.outputs) + 0.5, np.arange(self.rank)))
-        size = (own.start[:, None] / (2 * self.rank)) ** 0.5
+        size = (hints.xp.asarray(own.start)[:, None] / (2 * self.rank)) ** 0.5
         coupling = {
             "mixing": Parameter.location(size * pattern, size + 0 * pattern),
             "own_variance": Parameter.positive(own.start / 2, own.low, own.high),
         }
-        return joined(inner, coupling)
+        return joined(with_unit_variance(inner), coupling)

@@ -7,13 +7,21 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.pytrees import stack_trees
 from fvgp_jax.kernels import profiles
+from fvgp_jax.kernels.base import formula
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.periodogram import strongest_period
+from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
-from fvgp_jax.parameters.columns import per_column
-from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
+from fvgp_jax.parameters.columns import Unit, per_column
+from fvgp_jax.parameters.hints import Defaults, Hints
 from fvgp_jax.parameters.ranges import Bounds, Parameter
 from fvgp_jax.parameters.trees import Params
+
+__all__ = ["periodic", "quasi_periodic"]
+
+_PHASE_STEP = 0.25  # cycles: a change of period that shifts the phase this far over the data
+_PERIOD_RANGE = 10  # a factor each way; the search is local, so a wider range would not help
+_SMOOTHNESS_RANGE = 1e-2, 1e3  # of the unitless lengthscale: from spikes to a constant
 
 
 def _periodic_defaults(hints: Hints) -> Defaults:
@@ -26,16 +34,20 @@ def _periodic_defaults(hints: Hints) -> Defaults:
             for d in range(x.shape[1])
         ]
     )
-    # A change that slips the phase by a fraction of a cycle over the span is already large.
-    step = 0.25 * period * xp.minimum(period / span, 1)
+    step = _PHASE_STEP * period * xp.minimum(period / span, 1)
+    smoothness = xp.ones_like(period) * len(period) ** 0.5
     return {
         "variance": variance_default(hints),
-        "lengthscale": Parameter.positive(xp.ones_like(period) * len(period) ** 0.5, 1e-2, 1e3),
-        "period": Parameter(period, period / 10, period * 10, step, True),
+        "lengthscale": Parameter.positive(smoothness, *_SMOOTHNESS_RANGE),
+        "period": Parameter(period, period / _PERIOD_RANGE, period * _PERIOD_RANGE, step, log=True),
     }
 
 
-@with_defaults(_periodic_defaults)
+def _periodic_features(key: Array, params: Params, x: Array, count: int) -> Array:
+    return fourier_features(key, params["variance"], _on_circles(x, params), count)
+
+
+@formula(_periodic_defaults, _periodic_features, lengthscale=Unit.PER_COLUMN, period=Unit.LENGTH)
 def periodic(x1: Array, x2: Array, params: Params) -> Array:
     """variance exp(-2 Σ_d sin²(π (x1_d - x2_d) / period_d) / lengthscale_d²), (N1, N2).
 
@@ -44,11 +56,11 @@ def periodic(x1: Array, x2: Array, params: Params) -> Array:
     taking the sine of the Euclidean distance, makes it a covariance in any dimension.
     """
     origin = jax.lax.stop_gradient(x2[:1])  # keeps the angles small for inputs with an offset
-    chord = squared_distance(on_circles(x1 - origin, params), on_circles(x2 - origin, params))
+    chord = squared_distance(_on_circles(x1 - origin, params), _on_circles(x2 - origin, params))
     return params["variance"] * profiles.gaussian(chord)
 
 
-def on_circles(x: Array, params: Params) -> Array:
+def _on_circles(x: Array, params: Params) -> Array:
     """Each column wrapped on a circle of radius 1 / lengthscale: (N, D) to (N, 2 D)."""
     angle = 2 * jnp.pi * x / per_column(params["period"], x, "period")
     radius = 1 / per_column(params["lengthscale"], x, "lengthscale")
@@ -59,7 +71,17 @@ def _quasi_periodic_defaults(hints: Hints) -> Defaults:
     return _periodic_defaults(hints) | {"decay": lengthscale_default(hints)}
 
 
-@with_defaults(_quasi_periodic_defaults)
+def _quasi_periodic_features(key: Array, params: Params, x: Array, count: int) -> Array:
+    z = jnp.hstack([_on_circles(x, params), x / per_column(params["decay"], x, "decay")])
+    return fourier_features(key, params["variance"], z, count)
+
+
+@formula(
+    _quasi_periodic_defaults,
+    _quasi_periodic_features,
+    **periodic.parameter_units,
+    decay=Unit.LENGTH,
+)
 def quasi_periodic(x1: Array, x2: Array, params: Params) -> Array:
     """`periodic` times exp(-|(x1 - x2) / decay|² / 2), (N1, N2): a cycle whose shape drifts.
 

@@ -5,28 +5,52 @@ in the squared units of y. `lengthscale` is a number or (D,), in the units of x.
 """
 
 import math
+from functools import partial
+
+import jax
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.kernels import profiles
+from fvgp_jax.kernels.base import Features, formula
 from fvgp_jax.kernels.distance import squared_distance
-from fvgp_jax.parameters.columns import per_column
-from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
+from fvgp_jax.kernels.random_features import fourier_features
+from fvgp_jax.parameters.columns import Unit, per_column
+from fvgp_jax.parameters.hints import Defaults, Hints
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
+
+__all__ = [
+    "compact",
+    "exponential",
+    "matern32",
+    "matern52",
+    "rational_quadratic",
+    "squared_exponential",
+]
+
+# Default ranges, as multiples of the data's own scale: wide enough to switch a term or a column
+# off, yet finite, so that the search cannot overflow.
+_VARIANCE_RANGE, _LENGTH_RANGE = (1e-8, 1e6), (1e-5, 1e5)
+_START_LENGTH = 0.7  # times √D spreads, which puts two typical points at r = 2
+_REPEAT_FACTOR = 0.2  # each repeat of a term in a sum starts this much shorter, or they stay equal
+_SHORTEST_START = 1e-3  # of the first term's, which keeps many repeats inside the range
+_SUPPORT = 4  # length scales, at which a Matérn kernel has all but vanished too
 
 
 def variance_default(hints: Hints) -> Parameter:
     """A signal variance on the scale of what the mean leaves unexplained."""
     variance = hints.spread(hints.y) ** 2
     start = hints.xp.maximum(hints.mean(hints.y**2), variance)
-    return Parameter.positive(start, 1e-8 * variance, 1e6 * start)
+    low, high = _VARIANCE_RANGE
+    return Parameter.positive(start, low * variance, high * start)
 
 
 def lengthscale_default(hints: Hints) -> Parameter:
     """Length scales at which typical points are well correlated, in any number of dimensions."""
-    spread = hints.spread(hints.x)
-    start = 0.7 * math.sqrt(len(spread)) * max(0.2**hints.rank, 1e-3) * spread
-    return Parameter.positive(start, 1e-5 * spread, 1e5 * spread)
+    spread, (low, high) = hints.spread(hints.x), _LENGTH_RANGE
+    shorter = max(_REPEAT_FACTOR**hints.rank, _SHORTEST_START)
+    start = _START_LENGTH * math.sqrt(len(spread)) * shorter * spread
+    return Parameter.positive(start, low * spread, high * spread)
 
 
 def stationary_defaults(hints: Hints) -> Defaults:
@@ -34,32 +58,62 @@ def stationary_defaults(hints: Hints) -> Defaults:
     return {"variance": variance_default(hints), "lengthscale": lengthscale_default(hints)}
 
 
-@with_defaults(stationary_defaults)
+def _gaussian_features(key: Array, params: Params, x: Array, count: int) -> Array:
+    z = x / per_column(params["lengthscale"], x, "lengthscale")
+    return fourier_features(key, params["variance"], z, count)
+
+
+def _gamma_mixture(
+    shape: Array | float, power: float, key: Array, params: Params, x: Array, count: int
+) -> Array:
+    """Features of squared exponentials with inverse lengths g^power, g ~ Gamma of mean 1."""
+
+    def scales(key: Array) -> Array:
+        return (jax.random.gamma(key, shape, (1, count), x.dtype) / shape) ** power
+
+    z = x / per_column(params["lengthscale"], x, "lengthscale")
+    return fourier_features(key, params["variance"], z, count, scales)
+
+
+def _matern_features(smoothness: float) -> Features:
+    """The spectrum is Student's t with 2 smoothness degrees of freedom."""
+    return partial(_gamma_mixture, smoothness, -0.5)
+
+
+@formula(stationary_defaults, _gaussian_features, lengthscale=Unit.LENGTH)
 def squared_exponential(x1: Array, x2: Array, params: Params) -> Array:
     """variance exp(-r² / 2), (N1, N2). Infinitely smooth; also known as RBF."""
     return params["variance"] * profiles.gaussian(squared_distance(x1, x2, params["lengthscale"]))
 
 
-@with_defaults(stationary_defaults)
+@formula(stationary_defaults, _matern_features(0.5), lengthscale=Unit.LENGTH)
 def exponential(x1: Array, x2: Array, params: Params) -> Array:
     """variance exp(-r), (N1, N2). Continuous but nowhere smooth; Matérn-1/2."""
     squared = squared_distance(x1, x2, params["lengthscale"])
     return params["variance"] * profiles.exponential(squared)
 
 
-@with_defaults(stationary_defaults)
+@formula(stationary_defaults, _matern_features(1.5), lengthscale=Unit.LENGTH)
 def matern32(x1: Array, x2: Array, params: Params) -> Array:
     """variance (1 + √3 r) exp(-√3 r), (N1, N2). Once differentiable."""
     return params["variance"] * profiles.matern32(squared_distance(x1, x2, params["lengthscale"]))
 
 
-@with_defaults(stationary_defaults)
+@formula(stationary_defaults, _matern_features(2.5), lengthscale=Unit.LENGTH)
 def matern52(x1: Array, x2: Array, params: Params) -> Array:
     """variance (1 + √5 r + 5 r² / 3) exp(-√5 r), (N1, N2). Twice differentiable."""
     return params["variance"] * profiles.matern52(squared_distance(x1, x2, params["lengthscale"]))
 
 
-@with_defaults(lambda h: stationary_defaults(h) | {"alpha": Parameter.positive(1.0, 1e-3, 1e4)})
+def _rational_defaults(hints: Hints) -> Defaults:
+    return stationary_defaults(hints) | {"alpha": Parameter.positive(1.0, low=1e-3, high=1e4)}
+
+
+def _rational_features(key: Array, params: Params, x: Array, count: int) -> Array:
+    return _gamma_mixture(params["alpha"], 0.5, key, params, x, count)
+
+
+@formula(_rational_defaults, _rational_features, lengthscale=Unit.LENGTH)
 def rational_quadratic(x1: Array, x2: Array, params: Params) -> Array:
     """variance (1 + r² / (2 alpha))^-alpha, (N1, N2). A blend of many length scales.
 
@@ -71,11 +125,11 @@ def rational_quadratic(x1: Array, x2: Array, params: Params) -> Array:
 
 def _compact_defaults(hints: Hints) -> Defaults:
     scale = lengthscale_default(hints)
-    radius = Parameter.positive(4 * scale.start, scale.low, scale.high)
+    radius = Parameter.positive(_SUPPORT * scale.start, scale.low, scale.high)
     return {"variance": variance_default(hints), "lengthscale": radius}
 
 
-@with_defaults(_compact_defaults)
+@formula(_compact_defaults, lengthscale=Unit.LENGTH)
 def compact(x1: Array, x2: Array, params: Params) -> Array:
     """variance Π_d ψ(|x1_d - x2_d| / lengthscale_d), (N1, N2), with ψ = `profiles.compact`.
 

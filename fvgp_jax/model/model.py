@@ -11,7 +11,7 @@ from fvgp_jax import noise as noises
 from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.snapshots import few_rows, is_built_in, looks_across_rows, snapshot
 from fvgp_jax.data.schema import Column, Schema
-from fvgp_jax.kernels.composed import leaves_of, map_leaves
+from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk, with_column_numbers
 from fvgp_jax.parameters.hints import name_clash
 from fvgp_jax.parameters.trees import Params
 
@@ -37,7 +37,7 @@ class Model:
         solver: How the linear algebra is done. None is `Exact()`.
     """
 
-    kernel: kernels.Kernel = kernels.matern32
+    kernel: Kernel = kernels.matern32
     mean: PointFunction = means.constant
     noise: PointFunction | None = noises.constant
     features: PointFunction | None = None
@@ -57,25 +57,26 @@ class Model:
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
         """The same model for data of this schema: its kernel picks columns by number, not name."""
-        if not (schema.names and hasattr(self.kernel, "map_parts")) or self.features is not None:
+        if not schema.names or self.features is not None:
             return self
-        kernel = map_leaves(lambda leaf, *_: leaf, self.kernel, None, schema.of_width(width))
-        return replace(self, kernel=kernel)
+        kernel = with_column_numbers(self.kernel, schema.of_width(width))
+        return self if kernel is self.kernel else replace(self, kernel=kernel)
 
     def snapshot(self, params: Params, x: Array) -> "Model":
-        """The same model, whose functions keep to what they compute now, for data x, (N, D)."""
+        """The same model, with the user's functions frozen as they compute now on x, (N, D)."""
         pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
-        if all(map(is_built_in, (*pieces.values(), *leaves_of(self.kernel)))):
+        parts = (part for part, _, _ in parts_of(self.kernel))
+        if all(map(is_built_in, (*pieces.values(), *parts))):
             return self
         rows = few_rows(x)
         model = replace(self, **{n: snapshot(f, rows[:1], params) for n, f in pieces.items()})
         features = on_host(model.features_at(params, rows))
 
-        def of_leaf(leaf: Any, own: Params, columns: tuple[Column, ...]) -> Any:
+        def of_part(part: Kernel, own: Params, columns: Columns) -> Kernel:
             point = jax.ShapeDtypeStruct((1, len(columns)), x.dtype)
-            return snapshot(leaf, point, point, own)
+            return snapshot(part, point, point, own)
 
-        kernel = map_leaves(of_leaf, self.kernel, params, (Column(),) * features.shape[1])
+        kernel = walk(of_part, self.kernel, params, (Column(),) * features.shape[1])
         model = replace(model, kernel=kernel)
         for role in (*pieces, "kernel"):
             piece, inputs = getattr(model, role), (features,) * 2 if role == "kernel" else (rows,)

@@ -1,23 +1,33 @@
 """Parameters that have an entry for each column of the inputs, or for each output."""
 
-from typing import Any
+import enum
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 
 
-def per_column(value: Any, x: Array, name: str) -> Array:
+class Unit(enum.Enum):
+    """What the entries along a parameter's last axis belong to, and what they measure."""
+
+    LENGTH = enum.auto()  # one per column, in the units of its differences
+    POSITION = enum.auto()  # one per column, in its own units
+    PER_COLUMN = enum.auto()  # one per column, in other units or none
+    PER_OUTPUT = enum.auto()
+
+
+def per_column(value: ArrayLike, x: Array, name: str) -> Array:
     """A parameter that is one number or one per column of x, as (1, D)."""
     xp = namespace(value, x)
-    value = xp.asarray(value, x.dtype)
-    if value.shape not in ((), (1,), x.shape[1:]):
+    array = xp.asarray(value, x.dtype)
+    if array.shape not in ((), (1,), x.shape[1:]):
         raise ValueError(
-            f"{name} has shape {value.shape} but the inputs have shape {x.shape}. "
+            f"{name} has shape {array.shape} but the inputs have shape {x.shape}. "
             "Pass one number, or one per column."
         )
-    return xp.broadcast_to(value, (1, x.shape[1]))
+    return xp.broadcast_to(array, (1, x.shape[1]))
 
 
 def require_output_numbers(x: Array, outputs: int) -> None:

@@ -17,6 +17,7 @@ from fvgp_jax.ggmp import GGMP, NormalLikelihood, constant_mean, hyperparameters
 from fvgp_jax.gp import GP, fvGP
 from fvgp_jax.inference import Posterior
 from fvgp_jax.inference.conditioned import Conditioned
+from fvgp_jax.kernels.base import BaseKernel, Formula
 from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
 from fvgp_jax.mixture.fields import Field
 from fvgp_jax.model.model import Model
@@ -56,38 +57,21 @@ def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neigh
     return Data.tree_unflatten(schema, read_only((x, y, noise_variance, valid, neighbors)))
 
 
+_KERNELS = [getattr(kernels, name) for name in kernels.__all__]
+
 FUNCTIONS = {
-    **{
-        f"kernels.{name}": getattr(kernels, name)
-        for name in (
-            *("squared_exponential", "exponential", "matern32", "matern52"),
-            *("rational_quadratic", "compact", "periodic", "quasi_periodic"),
-        )
-    },
+    **{f"kernels.{k.name}": k for k in _KERNELS if isinstance(k, Formula)},
     **{f"means.{name}": getattr(means, name) for name in ("zero", "constant", "linear")},
     "noise.constant": noise.constant,
     "ggmp.constant_mean": constant_mean,
 }
 
 RECORDS = {
-    "Sum": _plain(kernels.Sum, "terms", lambda terms: kernels.Sum(**dict(terms))),
-    "Product": _plain(kernels.Product, "terms", lambda terms: kernels.Product(**dict(terms))),
-    "OnColumns": Record(
-        kernels.OnColumns,
-        lambda k: {"inner": k.kernel, "columns": k.columns},
-        lambda inner, columns: kernels.OnColumns(inner, columns),
-    ),
-    "NonStationary": Record(
-        kernels.NonStationary,
-        lambda k: {"inner": k.kernel, "bumps": int(k.bumps)},
-        lambda inner, bumps: kernels.NonStationary(inner, bumps),
-    ),
-    "Coregional": Record(
-        kernels.Coregional,
-        lambda k: {"outputs": int(k.outputs), "inner": k.kernel, "rank": int(k.rank)},
-        lambda outputs, inner, rank: kernels.Coregional(outputs, inner, rank),
-    ),
-    "Polynomial": _plain(kernels.Polynomial, "degree"),
+    **{
+        kind.__name__: Record(kind, kind.description, kind.from_description)
+        for kind in _KERNELS
+        if isinstance(kind, type) and issubclass(kind, BaseKernel)
+    },
     "means.PerOutput": _plain(means.PerOutput, "outputs"),
     "noise.PerOutput": _plain(noise.PerOutput, "outputs"),
     "Exact": _plain(Exact, "max_points"),

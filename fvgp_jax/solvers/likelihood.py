@@ -10,7 +10,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, is_traced, on_host
 from fvgp_jax._base.placement import placed_like
 from fvgp_jax.data.data import Data, at_capacity, require_single
-from fvgp_jax.kernels import Product, Sum
+from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.trees import Params, as_params, nested, require_finite_params
 from fvgp_jax.solvers.exact import Exact
@@ -78,10 +78,7 @@ def read_params(model: Model, params: Params, data: Data, name: str = "params") 
     params = as_params(params, data.x.dtype, name, data.parameter)
     if type(params) is not dict or not any("." in str(key) for key in params):
         return params
-    kernel: Any = model.kernel
-    while hasattr(kernel, "kernel"):
-        kernel = kernel.kernel
-    terms = dict(kernel.terms) if isinstance(kernel, Sum | Product) else {}
+    terms = as_kernel(model.kernel).term_names()
     return nested(params, lambda key: key.split(".")[0] in terms)
 
 

@@ -5,7 +5,7 @@ import datetime
 import functools
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,19 +14,29 @@ import numpy as np
 
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
-from fvgp_jax.kernels.composed import map_leaves
+from fvgp_jax.kernels.base import Columns, as_kernel, parts_of
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
+from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.likelihood import check_problem
 from fvgp_jax.training.objective import Fit, LogPrior, training_loss
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
+_RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
+_ON_BOUND = 1e-6  # the distance from a bound, in steps of the search, that counts as none
+_LEAST_CURVATURE = 1e-6  # so that a flat or concave direction gets a huge error, and not NaN
+# Standard errors beyond these say nothing: a factor of e³ = 20 in log space, else so many steps.
+_VAGUE_LOG, _VAGUE_STEPS = 3, 300
 
-_LENGTHS, _PLACES = ("lengthscale", "period", "decay", "width"), ("origin", "centre", "centres")
-_PER_OUTPUT = ("mean", "noise_variance", "own_variance")
+_MEAN_AND_NOISE_UNITS = {
+    "mean": Unit.PER_OUTPUT,
+    "slope": Unit.PER_COLUMN,
+    "origin": Unit.POSITION,
+    "noise_variance": Unit.PER_OUTPUT,
+}
 
 
 class Row(NamedTuple):
@@ -91,20 +101,20 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
     if loss.objective.data.neighbors is None:  # else the neighbours, and so the value, may differ
         value = -loss.with_gradient(0 * space.start)[0] - loss.objective.prior(found.params)
-        if not np.isclose(value, found.log_likelihood, rtol=1e-3, atol=0.1):
+        if not np.isclose(value, found.log_likelihood, _RTOL, _ATOL):
             raise ValueError(
                 f"found has a log-likelihood of {found.log_likelihood:.1f}, but {value:.1f} with "
                 "this model and data. Pass those that it was fitted with, in their column order."
             )
     notes = np.select(
-        [limits.lower == limits.upper, limits.lower > -1e-6, limits.upper < 1e-6],
+        [limits.lower == limits.upper, limits.lower > -_ON_BOUND, limits.upper < _ON_BOUND],
         ["fixed", "on its lower bound", "on its upper bound"],
         "",
     ).astype(object)
     free, origin, errors = notes == "", 0 * space.start, np.full(len(notes), np.nan)
     spectrum, axes = np.linalg.eigh(hessian(loss, limits, origin)[np.ix_(free, free)])
-    errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, 1e-6)))
-    vague = errors > np.where(space.log, 3 / space.unit, 300)  # in log space, a factor of twenty
+    errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, _LEAST_CURVATURE)))
+    vague = errors > np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS)
     notes[vague], errors[vague] = "not determined by the data", np.nan
     entries = _entries(check_problem(model, data), found.params, data)
     numbers = zip(space.start.tolist(), (errors * space.slope(origin)).tolist(), strict=True)
@@ -138,21 +148,23 @@ def entry_names(path: tuple[Any, ...], shape: tuple[int, ...]) -> list[str]:
 
 def _entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Column]]:
     """For each entry of the params: its name, and a column in whose units it is."""
-    columns, seen = data.schema.of_width(data.x.shape[1]), {}
-
-    def note(kernel: Any, own: Params, its_columns: tuple[Column, ...]) -> Any:
-        seen[id(own)] = its_columns
-        return kernel
-
-    if model.features is None:
-        map_leaves(note, model.kernel, params, columns)
+    columns = data.schema.of_width(data.x.shape[1])
+    seen = columns if model.features is None else ()
+    readers = [
+        (own, as_kernel(part).units(own), inputs)
+        for part, own, inputs in parts_of(model.kernel, params, seen)
+    ]
+    axes: dict[tuple[int, Hashable], list[Column]] = {
+        (id(own), key): _last_axis(unit, inputs, data.schema.outputs)
+        for own, units, inputs in [*readers, (params, _MEAN_AND_NOISE_UNITS, columns)]
+        for key, unit in units.items()
+    }
     for path, leaf in jax.tree.leaves_with_path(params):
         keys = [getattr(step, "key", None) for step in path]
         names, along = entry_names(path, leaf.shape), [Column()]
         if keys and None not in keys:
-            own, key = functools.reduce(operator.getitem, keys[:-1], params), keys[-1]
-            inputs = columns if key in ("slope", "origin") else seen.get(id(own), ())
-            along = _along(key, own, inputs, data.schema.outputs)
+            own = functools.reduce(operator.getitem, keys[:-1], params)
+            along = axes.get((id(own), keys[-1])) or along
         if leaf.shape[-1:] != (len(along),):  # one value that all share, or something else
             shared = leaf.size == 1 and len({column.kind for column in along}) == 1
             along = [Column(None, along[0].kind) if shared else Column()]
@@ -161,14 +173,13 @@ def _entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Co
         yield from zip(names, itertools.cycle(along))
 
 
-def _along(key: Any, own: Params, inputs: tuple[Column, ...], outputs: Any) -> list[Column]:
-    """What the entries along the last axis of `own[key]` belong to, and their units."""
-    if key in _PER_OUTPUT:
-        return [Column(label) for label in outputs] or [Column()]
-    if key in _PLACES:
-        return list(inputs) or [Column()]
-    has_units = key in _LENGTHS and not (key == "lengthscale" and "period" in own)
+def _last_axis(unit: Unit, inputs: Columns, outputs: Sequence[Hashable]) -> list[Column]:
+    """The name and the kind of each entry along the last axis of a parameter."""
+    if unit is Unit.PER_OUTPUT:
+        return [Column(label) for label in outputs]
+    if unit is Unit.POSITION:
+        return list(inputs)
     return [
-        Column(column.name, DURATION if has_units and column.kind != NUMBER else NUMBER)
-        for column in (inputs if key in (*_LENGTHS, "slope") else ())
-    ] or [Column()]
+        Column(column.name, DURATION if unit is Unit.LENGTH and column.kind != NUMBER else NUMBER)
+        for column in inputs
+    ]
