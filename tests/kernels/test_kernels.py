@@ -8,19 +8,13 @@ from sklearn.gaussian_process import kernels as sk
 
 import fvgp_jax as fv
 from fvgp_jax import kernels as k
+from fvgp_jax.kernels.base import BaseKernel
 
 RNG = np.random.default_rng(0)
 X1, X2, SCALES = RNG.normal(size=(7, 3)), RNG.normal(size=(4, 3)), np.array([0.5, 1.0, 2.0])
 BASIC = {"variance": 1.7, "lengthscale": SCALES}
 ROUGH = {"exponential", "compact"}
-ALL = {
-    name: getattr(k, name)
-    for name in (
-        *ROUGH,
-        *("squared_exponential", "matern32", "matern52", "rational_quadratic"),
-        *("periodic", "quasi_periodic", "linear"),
-    )
-} | {
+ALL = {name: kernel for name, kernel in vars(k).items() if isinstance(kernel, BaseKernel)} | {
     "cubic": k.Polynomial(3),
     "non_stationary": k.NonStationary(k.matern52, bumps=3),
     "composed": k.Sum(
