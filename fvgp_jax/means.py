@@ -8,6 +8,8 @@ from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
 
+_RIDGE = 1e-3  # lets the least-squares start take constant and repeated columns
+
 
 @with_defaults(lambda hints: {})
 def zero(x: Array, params: Params) -> Array:
@@ -28,7 +30,7 @@ def constant(x: Array, params: Params) -> Array:
 def _linear_defaults(hints: Hints) -> Defaults:
     xp, origin, spread = hints.xp, hints.mean(hints.x), hints.spread(hints.x)
     scaled = (hints.x - origin[None]) / spread[None] * hints.valid[:, None]
-    ridge = 1e-3 * xp.eye(len(origin), dtype=origin.dtype)  # constant and repeated columns
+    ridge = _RIDGE * xp.eye(len(origin), dtype=origin.dtype)
     slope = xp.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (hints.y - hints.mean(hints.y)))
     return _constant_defaults(hints) | {
         "slope": Parameter.location(slope / spread, hints.spread(hints.y) / spread),

@@ -8,11 +8,15 @@ from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
 
+# As multiples of the values' variance. The start leaves most of them to the kernel; the range runs
+# from data without noise, as near as a factorisation allows, to data that is all noise.
+_START, _LOW, _HIGH = 0.1, 1e-10, 1e3
+
 
 def noise_default(hints: Hints) -> Parameter:
-    """A noise variance that starts at a tenth of the values' own."""
+    """A noise variance on the scale of the values."""
     variance = hints.spread(hints.y) ** 2
-    return Parameter.positive(0.1 * variance, 1e-10 * variance, 1e3 * variance)
+    return Parameter.positive(_START * variance, _LOW * variance, _HIGH * variance)
 
 
 @with_defaults(lambda hints: {"noise_variance": noise_default(hints)})

@@ -19,6 +19,9 @@ from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
 
+_Z_95 = 1.96  # standard deviations on each side that hold 95% of a normal distribution
+_LOG_AXIS = 30  # a trace that spans this factor is unreadable on a linear axis
+
 
 def _axes(ax: Any, *grid: int, **options: Any) -> Any:
     if ax is not None:
@@ -72,7 +75,11 @@ def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, 
     data = on_host(solved(post).data)
     if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
-    return data.x[data.valid], data.y[data.valid], data.schema.of_width(dimension)
+    return (
+        np.asarray(data.x)[data.valid],
+        np.asarray(data.y)[data.valid],
+        data.schema.of_width(dimension),
+    )
 
 
 def _around(values: np.ndarray, count: int) -> np.ndarray:
@@ -110,16 +117,15 @@ def curve(
     grid = _around(x[:, 0], 1000)
     if x_new is not None:
         grid = np.sort(np.ravel(as_new_inputs(x_new, x[:, :1], schema)))
-    got = np.asarray(predict(post, Table(grid[:, None], schema), with_noise=with_noise)).reshape(
-        2, len(grid), -1
-    )
+    got = predict(post, Table(grid[:, None], schema), with_noise=with_noise)
+    means, variances = (np.reshape(part, (len(grid), -1)).T for part in (got.mean, got.variance))
     ax, several, grid = _axes(ax), bool(schema.outputs), _shown(grid, column)
-    for i, (mean, variance) in enumerate(got.transpose(2, 0, 1)):
+    for i, (mean, variance) in enumerate(zip(means, variances, strict=True)):
         own = x[:, -1] == i if several else slice(None)
         names = (None, str(schema.outputs[i]), None) if several else ("data", "mean", "95%")
         (dots,) = ax.plot(_shown(x[own, 0], column), y[own], ".", color="0.3", markersize=3)
         (line,) = ax.plot(grid, mean)
-        band, colour = 1.96 * np.sqrt(variance), line.get_color()
+        band, colour = _Z_95 * np.sqrt(variance), line.get_color()
         area = ax.fill_between(
             grid, mean - band, mean + band, color=colour, alpha=0.25, linewidth=0
         )
@@ -177,7 +183,7 @@ def traces(samples: Samples, *, axes: Any = None) -> Any:
     axes = np.ravel(_axes(axes, len(series), sharex=True, figsize=(7, 0.6 + 1.1 * len(series))))
     for ax, (name, chains) in zip(axes, series, strict=True):
         ax.plot(chains, linewidth=0.5)
-        ax.set_yscale("log" if 0 < 30 * chains.min() < chains.max() else "linear")
+        ax.set_yscale("log" if 0 < _LOG_AXIS * chains.min() < chains.max() else "linear")
         ax.set_ylabel(name, parse_math=False, rotation=0, ha="right", va="center")
     axes[-1].set_xlabel("draw")
     return axes

@@ -14,7 +14,7 @@ from fvgp_jax.data.tables import Table, read
 
 # Rounding may move a point by this share of the gap between points, and a value by this share of
 # the values' range: about the least noise that float32 can model.
-_BLUR_OF_GAP, _BLUR_OF_RANGE = 0.05, 2e-3
+_ROUNDING_OF_GAP, _ROUNDING_OF_RANGE = 0.05, 2e-3
 
 GENERATOR = "threefry2x32"
 
@@ -57,8 +57,10 @@ def as_table(value: Any, name: str, width: int | None = None) -> Table:
     return Table(array.reshape(len(array), -1), schema)
 
 
-def rounded(table: Table, name: str, dtype: Any, valid: Array = None, *, x: bool = True) -> Array:
-    """The locations, or without `x` the values, in `dtype`; unless an offset would blur them."""
+def rounded(
+    table: Table, name: str, dtype: Any, valid: Array | None = None, *, x: bool = True
+) -> Array:
+    """Locations, or with `x=False` values, in `dtype`. Refuses a too large offset."""
     array = _cast(table.values, dtype)
     if dtype != np.float32 and not table.schema.columns:
         return array
@@ -67,7 +69,7 @@ def rounded(table: Table, name: str, dtype: Any, valid: Array = None, *, x: bool
     for i in () if not at_risk or is_traced(array, valid) else at_risk:
         rows = np.isfinite(np.asarray(array)[:, i]) & (True if valid is None else np.asarray(valid))
         given, held = (np.asarray(a)[rows, i] for a in (table.values, array))
-        if rows.any() and _is_blurred(given, held, len(columns) if x else 0, columns[i]):
+        if rows.any() and _loses_digits(given, held, len(columns) if x else 0, columns[i]):
             size, span = np.abs(held).max(), np.ptp(given)
             where = f"{name}, in column {columns[i].name or i!r}," if len(columns) > 1 else name
             raise ValueError(
@@ -78,19 +80,19 @@ def rounded(table: Table, name: str, dtype: Any, valid: Array = None, *, x: bool
     return array
 
 
-def _is_blurred(given: np.ndarray, held: np.ndarray, dimension: int, column: Column) -> bool:
-    """Of one column of locations in so many dimensions; or, for 0, of values."""
+def _loses_digits(given: np.ndarray, held: np.ndarray, dimension: int, column: Column) -> bool:
+    """Whether rounding harms one column of x, which has `dimension` of them; 0 stands for y."""
     size, span = np.abs(held).max(), np.ptp(given)
     error, gaps = np.spacing(size) / 2, len(held) ** (1 / max(dimension, 1))
-    allowed = span * (_BLUR_OF_GAP / gaps if dimension else _BLUR_OF_RANGE)
+    allowed = span * (_ROUNDING_OF_GAP / gaps if dimension else _ROUNDING_OF_RANGE)
     if error <= allowed or not size > 2 * span > 0:  # or subtracting the offset would not help
         return False
     if not dimension:
         return bool((held != given).any())
-    # Numbers that came rounded already show it by their ties, and times are never exact.
+    # Ties suggest that the numbers were rounded before we got them. Times always are.
     distinct = len(np.unique(held))
     inexact = (held != given).any() or distinct < len(held) or column.kind == TIME
-    return bool(inexact and error > span * _BLUR_OF_GAP / min(gaps, distinct))
+    return bool(inexact and error > span * _ROUNDING_OF_GAP / min(gaps, distinct))
 
 
 def as_new_inputs(x: Any, known: Array, schema: Schema, name: str = "x_new") -> Array:
@@ -173,14 +175,14 @@ def as_mask(valid: Any, x: Array) -> Array:
     return mask != 0
 
 
-def _refuse_rows(bad: np.ndarray, valid: Array, message: str) -> None:
+def _refuse_rows(bad: np.ndarray, valid: Array | bool, message: str) -> None:
     rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1) & np.asarray(valid))
     if rows.size:
         more = f" (and {rows.size - 1} more)" if rows.size > 1 else ""
         raise ValueError(message.format(row=f"row {rows[0]}{more}"))
 
 
-def require_finite(array: Array, name: str, valid: Array = True, cure: str = "") -> None:
+def require_finite(array: Array, name: str, valid: Array | bool = True, cure: str = "") -> None:
     """Refuse NaN and infinity in the valid rows, if the values are concrete."""
     if not is_traced(array, valid) and not np.isfinite(array).all():
         masks = f"valid=np.isfinite({name}), or in polars {name}.is_finite()"
@@ -189,7 +191,7 @@ def require_finite(array: Array, name: str, valid: Array = True, cure: str = "")
         _refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
 
 
-def require_non_negative(array: Array, name: str, valid: Array = True) -> None:
+def require_non_negative(array: Array, name: str, valid: Array | bool = True) -> None:
     """Refuse negative and non-finite entries in the valid rows, if the values are concrete."""
     require_finite(array, name, valid, "Pass a finite value, or remove that row.")
     if not is_traced(array, valid) and (negative := np.atleast_1d(array) < 0).any():

@@ -12,10 +12,11 @@ from fvgp_jax._base.arrays import Array, is_traced
 
 NUMBER, TIME, DURATION = "number", "time", "duration"
 
-# Numbers may stand for times, as seconds. What suggests another unit is times this many spans from
-# the data's numbers, or numbers this many times larger or smaller than the data's times.
+# Numbers may stand for times, as seconds. We suspect another unit if new times lie this many spans
+# away from the data's numbers, or if new numbers differ from the data's times by this factor, which
+# milliseconds (1,000) exceed.
 _PLAUSIBLE_SPANS, _PLAUSIBLE_FACTOR = 10, 500
-_YEAR = 3e7
+_YEAR = 3e7  # seconds; times this near to 1970 are small numbers themselves
 
 
 class Column(NamedTuple):
@@ -50,7 +51,7 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """Of a table of inputs and its values.
+    """The names and kinds of the columns of x, and the labels of the outputs.
 
     Attributes:
         columns: The leading columns of x; any others are numbers without a name.
@@ -81,7 +82,7 @@ class Schema:
         return (*self.columns, *[Column()] * width)[:width]
 
     def aligned(self, x: Array, given: "Schema", name: str, known: Array) -> Array:
-        """x, (M, D), whose columns are `given`, as a continuation of the table `known`, (N, D)."""
+        """x, (M, D), whose columns are `given`, in the column order of `known`, (N, D)."""
         if given.columns == self.columns:
             return x
         width = x.shape[1]
@@ -134,7 +135,7 @@ def positions(
 
 
 def _comparable(own: Column, other: Column, known: Array, x: Array, i: int) -> bool:
-    if own.kind == other.kind:  # a time without a zone is UTC, which is seldom meant beside another
+    if own.kind == other.kind:  # a time without a zone counts as UTC, so it matches only that zone
         return bool(own.zone) == bool(other.zone) or "UTC" in (own.zone, other.zone)
     if NUMBER not in (own.kind, other.kind) or is_traced(known, x) or not len(x):
         return NUMBER in (own.kind, other.kind)

@@ -52,7 +52,7 @@ def is_table(value: Any) -> bool:
     """Whether `value` has labelled columns: a data frame, a dict or a structured array."""
     if isinstance(value, np.ndarray | np.void):
         return value.dtype.names is not None
-    is_dict = isinstance(value, Mapping) and not hasattr(value, "toarray")  # one sparse format is
+    is_dict = isinstance(value, Mapping) and not hasattr(value, "toarray")  # SciPy's dok is a dict
     return is_dict or dependencies.is_into_dataframe(value)
 
 
@@ -104,7 +104,7 @@ def _labelled_row(value: Any) -> Mapping[Hashable, Any]:
     if dependencies.is_pandas_like_series(value):
         return dict(value.items()) if are_names(list(value.index)) else {}
     names = getattr(value, "_fields", ())
-    if names and not any(name.startswith("_") for name in names):  # as pandas renames the unnamed
+    if names and not any(name.startswith("_") for name in names):  # pandas' _1, _2 are no names
         return value._asdict()
     return value if isinstance(value, Mapping) else {}
 
@@ -186,8 +186,8 @@ def _numbers(array: Array, zone: str | None) -> tuple[Array, Column | None]:
     return np.reshape([number for number, _ in entries], array.shape), next(iter(found), None)
 
 
-def _seconds(times: Array) -> Array:
-    """Whole seconds and the rest apart: every unit gives the same float, and none overflows."""
+def _seconds(times: np.ndarray) -> np.ndarray:
+    """Times as floats. Converting whole seconds and their fraction apart avoids an overflow."""
     whole = times.astype(f"{times.dtype.kind}8[s]")
     since = whole - np.datetime64(0, "s") if times.dtype.kind == "M" else whole
     return np.asarray(since / _SECOND + (times - whole) / _SECOND)

@@ -7,7 +7,7 @@ A new question is a method here, which `Sum`, `Product` and the wrappers pass on
 import functools
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -126,16 +126,20 @@ class Formula(BaseKernel):
     """A built-in kernel without settings. There is one of each, which is saved by its name."""
 
     function: Kernel
-    defaults: Callable[[Hints], Defaults] = field()
+    propose: Callable[[Hints], Defaults]
     features: Features | None
     parameter_units: Mapping[str, Unit]
 
     def __post_init__(self) -> None:
+        # What help(), pickle and functools.wraps look for in a function.
         copied = {key: getattr(self.function, key) for key in ("__module__", "__name__", "__doc__")}
-        vars(self).update(copied, __wrapped__=self.function)  # for help() and pickle
+        vars(self).update(copied, __wrapped__=self.function, defaults=self.defaults)
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
         return self.function(x1, x2, params)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        return self.propose(hints)
 
     @property
     def name(self) -> str:

@@ -46,9 +46,9 @@ class _Terms(BaseKernel):
         """What the operator gives: one flat list of terms, in which the user's names stay."""
         terms = [term for operand in operands for term in cls._terms_in(operand)]
         given = [name for name, _ in terms if name is not None]
-        for name in (name for name in given if given.count(name) > 1):
+        for twice in (name for name in given if given.count(name) > 1):
             raise ValueError(
-                f"Both sides have a term named {name!r}. Rename one, or keep the sides apart with "
+                f"Both sides have a term named {twice!r}. Rename one, or keep the sides apart with "
                 f"{cls.__name__}(left=..., right=...)."
             )
         named: dict[str, Kernel] = {}

@@ -13,6 +13,11 @@ from fvgp_jax.data.inputs import as_table, require_precision
 from fvgp_jax.kernels.base import Kernel, with_column_numbers
 from fvgp_jax.parameters.trees import Params, as_params
 
+_ROUNDING = 1e-10  # relative: what float64 may lose in a kernel, with room to spare
+# Steps of the differences in the first and the second derivative, and the errors that they allow.
+_STEP, _SLOPE_ERROR = 1e-7, 1e-5
+_SECOND_STEP, _SECOND_ERROR = 1e-6, 1e-3
+
 
 def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True) -> None:
     """Raise an `AssertionError` that names the first property that `kernel` lacks.
@@ -42,34 +47,40 @@ def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True)
     _require(block.shape == (2, 3), "It must map (N1, D) and (N2, D) to (N1, N2)")
     _require((matrix.dtype, block.dtype) == (np.float64, np.float32), "It must keep the dtype")
     _require(np.isfinite(matrix).all(), "Its values must be finite")
-    _require(_close(matrix, matrix.T, 1e-10), "It must be symmetric")
+    _require(_close(matrix, matrix.T, _ROUNDING), "It must be symmetric")
     lowest = np.linalg.eigvalsh(matrix)[0]
-    _require(lowest >= -1e-10 * np.abs(matrix).max(), "It must be positive semidefinite")
+    _require(lowest >= -_ROUNDING * np.abs(matrix).max(), "It must be positive semidefinite")
 
     def entry(a: Array, b: Array) -> Array:
         return kernel(a[None], b[None], params)[0, 0]
 
     entries = jax.jit(jax.vmap(jax.vmap(entry, (None, 0)), (0, None)))(x, x)
-    _require(_close(entries, matrix, 1e-10), "Each entry must depend on its two points alone")
+    _require(_close(entries, matrix, _ROUNDING), "Each entry must depend on its two points alone")
 
     rng = np.random.default_rng(0)
     flat, unflatten = ravel_pytree(params)
-    weights, way = rng.normal(size=matrix.shape), np.asarray(flat) * rng.normal(size=flat.shape)
-    move = x.std(axis=0) * rng.normal(size=x.shape)
-    move[-1] = move[0]  # the repeated point stays repeated
+    weights, params_step = (
+        rng.normal(size=matrix.shape),
+        np.asarray(flat) * rng.normal(size=flat.shape),
+    )
+    x_step = x.std(axis=0) * rng.normal(size=x.shape)
+    x_step[-1] = x_step[0]  # the repeated point stays repeated
 
     def along(t: Array) -> Array:
-        return jnp.vdot(weights, kernel(x + t * move, x + t * move, unflatten(flat + t * way)))
+        return jnp.vdot(
+            weights, kernel(x + t * x_step, x + t * x_step, unflatten(flat + t * params_step))
+        )
 
     path = jax.jit(jax.value_and_grad(along))
-    slope = (path(1e-7)[0] - path(-1e-7)[0]) / 2e-7
-    _require(_close(path(0.0)[1], slope, 1e-5), "Its gradient must match differences")
+    slope = (path(_STEP)[0] - path(-_STEP)[0]) / (2 * _STEP)
+    _require(_close(path(0.0)[1], slope, _SLOPE_ERROR), "Its gradient must match differences")
 
     if smooth:
-        bend = jax.jit(jax.grad(jax.grad(lambda t: entry(x[0] + t * move[0], x[0]))))
-        error = np.abs(bend(0.0) - bend(1e-6))
+        second_derivative = jax.jit(jax.grad(jax.grad(lambda t: entry(x[0] + t * x_step[0], x[0]))))
+        at, beside = second_derivative(0.0), second_derivative(_SECOND_STEP)
         _require(
-            error <= 1e-3 * np.abs(bend(1e-6)) + 1e-8 * np.abs(matrix).max(),
+            abs(at - beside)
+            <= _SECOND_ERROR * abs(beside) + 100 * _ROUNDING * np.abs(matrix).max(),
             "Its second derivative must be right where points coincide",
         )
 

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.tuning import UNROLLED_COLUMNS
 from fvgp_jax.parameters.columns import per_column
 
-_UNROLLED_COLUMNS = 32  # XLA fuses this many columns into one pass; more only slows compilation
 
-
-def squared_distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
+def squared_distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Array:
     """Σ_d ((x1_d - x2_d) / lengthscale_d)²: (N1, D) and (N2, D) to (N1, N2).
 
     `lengthscale` is a number or (D,). NumPy inputs give a NumPy result.
@@ -22,17 +22,13 @@ def squared_distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
     x1, x2 = xp.asarray(x1, dtype), xp.asarray(x2, dtype)
     if x1.ndim != 2 or x1.shape[1:] != x2.shape[1:]:
         raise ValueError(f"x1 and x2 must be (N1, D) and (N2, D), not {x1.shape} and {x2.shape}.")
-    lengthscale = per_column(lengthscale, x1, "lengthscale")
-    return (_differentiable if xp is jnp else _sum_of_squares)(x1, x2, lengthscale)
+    lengths = per_column(lengthscale, x1, "lengthscale")
+    return (_differentiable if xp is jnp else _sum_of_squares)(x1, x2, lengths)
 
 
-def distance(x1: Array, x2: Array, lengthscale: Any = 1.0) -> Array:
+def distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Array:
     """The square root of `squared_distance`, (N1, N2), with derivative 0 where points coincide."""
-    return root(squared_distance(x1, x2, lengthscale))
-
-
-def root(square: Array) -> Array:
-    """A square root whose derivative at 0 is 0 and not infinite."""
+    square = squared_distance(x1, x2, lengthscale)
     if namespace(square) is not jnp:
         return square**0.5
     return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
@@ -52,14 +48,17 @@ def _sum_of_squares(x1: Array, x2: Array, lengthscale: Array) -> Array:
     columns = _scaled(x1, x2, lengthscale), _scaled(x2, x2, lengthscale)
     total = xp.zeros((len(x1), len(x2)), x1.dtype)
     if xp is jnp:
-        return jax.lax.scan(add_column, total, columns, unroll=_UNROLLED_COLUMNS)[0]
+        return jax.lax.scan(add_column, total, columns, unroll=UNROLLED_COLUMNS)[0]
     for column in zip(*columns, strict=True):
         total, _ = add_column(total, column)
     return total
 
 
 def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    """Differentiate as thin matrix products; autodiff would keep one (N1, N2) array per column."""
+    """Differentiate as thin matrix products; autodiff would keep one (N1, N2) array per column.
+
+    Each column's (a - b)² = a² - 2 a b + b² is linear in the powers (b², b, 1), as is its tangent.
+    """
     x1, x2, lengthscale = primals
     d1, d2, d_lengthscale = tangents
     a, b = (_scaled(x, x2, lengthscale).T for x in (x1, x2))
@@ -67,19 +66,19 @@ def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Arr
     def powers(z: Array) -> Array:
         return jnp.concatenate([z**2, z, jnp.ones_like(z[:, :1])], axis=1)
 
-    def moved(z: Array, dx: Array) -> Array:  # coefficients of `powers` of the other input
-        pull = 2 * dx / lengthscale
-        return jnp.concatenate([0 * z, -pull, (pull * z).sum(axis=1, keepdims=True)], axis=1)
+    def coefficients(z: Array, dx: Array) -> Array:  # of the other input's `powers`, if z moves
+        rate = 2 * dx / lengthscale
+        return jnp.concatenate([0 * z, -rate, (rate * z).sum(axis=1, keepdims=True)], axis=1)
 
-    terms = []
+    terms: list[Array] = []
     if not isinstance(d_lengthscale, SymbolicZero):
         rate = -2 * d_lengthscale / lengthscale
         rescaled = [jnp.broadcast_to(rate, a.shape), -2 * a * rate, a**2 @ rate.T]
         terms.append(jnp.concatenate(rescaled, axis=1) @ powers(b).T)
     if not isinstance(d1, SymbolicZero):
-        terms.append(moved(a, d1) @ powers(b).T)
+        terms.append(coefficients(a, d1) @ powers(b).T)
     if not isinstance(d2, SymbolicZero):
-        terms.append(powers(a) @ moved(b, d2).T)
+        terms.append(powers(a) @ coefficients(b, d2).T)
     return _differentiable(x1, x2, lengthscale), sum(terms[1:], terms[0])
 
 

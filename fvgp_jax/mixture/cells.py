@@ -7,8 +7,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.padding import pad_rows
-
-_WIDTH = 16  # entries per row; a station wastes less than one row
+from fvgp_jax._base.tuning import CELL_WIDTH
 
 
 class Cells(NamedTuple):
@@ -33,10 +32,10 @@ class Cells(NamedTuple):
 
         sizes = np.bincount(station)
         place = np.arange(len(station)) - (np.cumsum(sizes) - sizes)[station]
-        starts_row, column = place % _WIDTH == 0, place % _WIDTH
+        starts_row, column = place % CELL_WIDTH == 0, place % CELL_WIDTH
         row = np.cumsum(starts_row) - 1
-        packed = np.repeat(values[starts_row][:, :, None], _WIDTH, axis=2)
-        packed_weights = np.zeros((len(packed), _WIDTH), weights.dtype)
+        packed = np.repeat(values[starts_row][:, :, None], CELL_WIDTH, axis=2)
+        packed_weights = np.zeros((len(packed), CELL_WIDTH), weights.dtype)
         packed[row, :, column], packed_weights[row, column] = values, weights
         return Cells(station[starts_row].astype(np.int32), packed, packed_weights)
 

@@ -17,11 +17,17 @@ from jax.scipy.stats import norm
 
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.tuning import E_STEP_BLOCK, E_STEP_ROWS
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.stations import Stations
 
-_BLOCK = 4096  # rows of observations that the E-step takes at once
-_FEE = 1.0  # observations per channel
+# Observations taken off a component's count for each of its parameters. This is a Dirichlet prior
+# with negative exponents, under which a component that is not needed fades away.
+_PENALTY = 1.0
+_LEAST_SHARE = 1e-3  # of its count that a component keeps, so that its log weight stays finite
+_TINY_COUNT = 1e-6  # added to counts that we divide by
+_MAX_LOG_RATIO = 30  # of the density at a bin's end to its mass; more is rounding in a far tail
+FAR_TAIL = 1e3  # standard deviations that stand for infinity, which would give NaN
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
 
@@ -59,9 +65,17 @@ class Statistics(NamedTuple):
     They are of the innovations e = L⁻¹ (value - mean), in standard deviations.
     """
 
-    count: Array  # Σ 1, (N, K)
+    total: Array  # Σ 1, (N, K)
     first: Array  # Σ e, (N, K, P)
     second: Array  # Σ e eᵀ, (N, K, P, P)
+    log_likelihood: Array  # (N,)
+
+
+class Step(NamedTuple):
+    """The `pseudo_observations` of the fields, and how well the old fields did."""
+
+    values: Array  # (N, K, C)
+    noise: Array  # (N, K, C)
     log_likelihood: Array  # (N,)
 
 
@@ -91,8 +105,8 @@ def _by_row(stations: Stations, fields: Array) -> Iterator[tuple[Cells, tuple[St
             here = jax.tree.map(lambda a: a[row.station], channels)
             return of_row(here, row.values, row.weights, stations.resolution)
 
-        if len(cells.station) > _BLOCK:
-            yield cells, map_blocks(jax.vmap(one), cells, _BLOCK // 4, traced=True)
+        if len(cells.station) > E_STEP_ROWS:
+            yield cells, map_blocks(jax.vmap(one), cells, E_STEP_BLOCK, traced=True)
         elif len(cells.station):
             yield cells, jax.vmap(one)(cells)
 
@@ -116,14 +130,15 @@ def _of_points(
         explained = sum(mixing[:, i, j, None] * innovations[j] for j in range(i))
         innovations.append(values[i][None] - channels.mean[:, i, None] - explained)
     e = [innovation * inverse_std[:, i, None] for i, innovation in enumerate(innovations)]
-    blur = (resolution[None] * inverse_std) ** 2 / 12
-    width = (channels.log_variance + blur + math.log(2 * math.pi)).sum(axis=1, keepdims=True)
+    # A uniform rounding error has the variance step² / 12.
+    rounding = (resolution[None] * inverse_std) ** 2 / 12
+    width = (channels.log_variance + rounding + math.log(2 * math.pi)).sum(axis=1, keepdims=True)
     log_terms = channels.log_weight - (width + sum(a**2 for a in e)) / 2
     share, log_density = _responsibilities(log_terms, weights)
     count = share.sum(axis=1)
     first = jnp.stack([(share * a).sum(axis=1) for a in e], axis=1)
     second = jnp.stack([jnp.stack([(share * (a * b)).sum(axis=1) for b in e], 1) for a in e], 1)
-    second += (count[:, None] * blur)[:, :, None] * jnp.eye(p, dtype=blur.dtype)[None]
+    second += (count[:, None] * rounding)[:, :, None] * jnp.eye(p, dtype=rounding.dtype)[None]
     return Statistics(count, first, second, weights @ log_density), log_density
 
 
@@ -132,9 +147,11 @@ def _of_bins(
 ) -> tuple[Statistics, Array]:
     """One row, (2, W), by the moments of each normal distribution cut off at the two ends."""
     std = jnp.exp(channels.log_variance / 2)
-    a, b = (jnp.clip((end[None] - channels.mean) / std, -1e3, 1e3) for end in ends)
+    a, b = (jnp.clip((end[None] - channels.mean) / std, -FAR_TAIL, FAR_TAIL) for end in ends)
     log_mass = log_normal_mass(a, b)
-    at_a, at_b = (jnp.exp(jnp.minimum(norm.logpdf(end) - log_mass, 30)) for end in (a, b))
+    at_a, at_b = (
+        jnp.exp(jnp.minimum(norm.logpdf(end) - log_mass, _MAX_LOG_RATIO)) for end in (a, b)
+    )
     share, log_density = _responsibilities(channels.log_weight + log_mass, weights)
     count = share.sum(axis=1)
     first = (share * (at_a - at_b)).sum(axis=1)
@@ -149,14 +166,15 @@ def log_normal_mass(a: Array, b: Array) -> Array:
     """log(Φ(b) - Φ(a)), accurate in both tails."""
     flip = a + b > 0
     log_low, log_high = norm.logcdf(jnp.where(flip, -b, a)), norm.logcdf(jnp.where(flip, -a, b))
-    return log_high + jnp.log(-jnp.expm1(jnp.minimum(log_low - log_high, -1e-12)))
+    log_ratio = jnp.minimum(log_low - log_high, -1e-12)  # below 0, also where the ends round alike
+    return log_high + jnp.log(-jnp.expm1(log_ratio))
 
 
 @jax.jit
-def em_step(stations: Stations, fields: Array, uncertainty: Array) -> tuple[Array, Array, Array]:
-    """`pseudo_observations` after an E-step, and the log-likelihood of each station, (N,)."""
+def em_step(stations: Stations, fields: Array, uncertainty: Array) -> Step:
+    """An E-step and an M-step."""
     sums = statistics(stations, fields)
-    return *pseudo_observations(fields, uncertainty, sums), sums.log_likelihood
+    return Step(*pseudo_observations(fields, uncertainty, sums), sums.log_likelihood)
 
 
 def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> tuple[Array, Array]:
@@ -164,36 +182,34 @@ def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> 
 
     Each is one Fisher-scoring step from the current field. `uncertainty` is the fields' variance.
     """
-    now = Channels.of(fields)
-    mixing, std = now.mixing(), jnp.exp(now.log_variance / 2)
-    count = sums.count[..., None] + 1e-6
-    # A component must pay for its parameters in observations, so that a spare one fades away.
+    current = Channels.of(fields)
+    mixing, std = current.mixing(), jnp.exp(current.log_variance / 2)
+    count = sums.total[..., None] + _TINY_COUNT
     support = count.sum(axis=0, keepdims=True)
-    paid = count * jnp.maximum(1 - _FEE * fields.shape[-1] / support, 1e-3)
+    penalised = count * jnp.maximum(1 - _PENALTY * fields.shape[-1] / support, _LEAST_SHARE)
     second = sums.second / count[..., None]
 
-    log_weight = jax.nn.log_softmax(now.log_weight, axis=1)
-    expected = paid.sum(axis=1, keepdims=True) * jnp.exp(log_weight) + 1e-6
-    weight_step, weight_noise = _bounded(paid / expected - 1, 1 / expected)
+    log_weight = jax.nn.log_softmax(current.log_weight, axis=1)
+    expected = penalised.sum(axis=1, keepdims=True) * jnp.exp(log_weight) + _TINY_COUNT
+    weight_step, weight_noise = _capped(penalised / expected - 1, 1 / expected)
 
     mean_step = (mixing * (std * sums.first / count)[..., None, :]).sum(axis=-1)
-    marginal = now.marginal_variance()
+    marginal = current.marginal_variance()
 
     # Counting the mean's own uncertainty keeps a component from collapsing on a single value.
-    doubt = jnp.minimum(Channels.of(uncertainty).mean / marginal, 1)
-    excess = (jnp.diagonal(second, axis1=-2, axis2=-1) + doubt - 1) * (
-        sums.count[..., None] / count
-    )
-    variance_step, variance_noise = _bounded(excess, jnp.broadcast_to(2 / count, excess.shape))
+    mean_variance = jnp.minimum(Channels.of(uncertainty).mean / marginal, 1)
+    excess = jnp.diagonal(second, axis1=-2, axis2=-1) + mean_variance - 1
+    excess *= sums.total[..., None] / count  # 0 without observations
+    variance_step, variance_noise = _capped(excess, jnp.broadcast_to(2 / count, excess.shape))
 
     rows, columns = np.tril_indices(std.shape[-1], -1)
     ratio = std[..., :, None] / std[..., None, :]
     slope = jnp.tril(jnp.clip(second, -1, 1) * ratio, -1)
     values = Channels(
         log_weight + weight_step,
-        now.mean + mean_step,
-        now.log_variance + variance_step,
-        now.coupling + (mixing @ slope)[..., rows, columns],
+        current.mean + mean_step,
+        current.log_variance + variance_step,
+        current.coupling + (mixing @ slope)[..., rows, columns],
     )
     noise = Channels(
         weight_noise, marginal / count, variance_noise, ratio[..., rows, columns] ** 2 / count
@@ -201,7 +217,7 @@ def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> 
     return values.joined(), noise.joined()
 
 
-def _bounded(step: Array, noise: Array) -> tuple[Array, Array]:
-    """Shorten a long step and trust it more. Its pull, step / noise, stays: no bias."""
+def _capped(step: Array, noise: Array) -> tuple[Array, Array]:
+    """Cap a step and shrink its variance alike: the gradient, step / noise, stays the same."""
     shrink = _LONGEST_STEP / jnp.maximum(step, _LONGEST_STEP)
     return step * shrink, noise * shrink

@@ -12,20 +12,25 @@ import numpy as np
 from jax.scipy.special import log_ndtr, logsumexp, ndtr, ndtri
 from jax.scipy.stats import norm
 
-from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.tuning import MIXTURE_ENTRIES
 from fvgp_jax.data import inputs
 
-_BLOCK = 2**21  # numbers that are worked on at once
+# Quadrature: Gauss-Legendre between knots at these standard deviations from each component's mean.
+# Between two knots the density is smooth, and beyond the last lies 1e-15 of its mass.
+_KNOTS, _NODES = (-8, -4, -2, 0, 2, 4, 8), 8
+_BISECTIONS = 60  # more than float64 has bits
 
 
 def _block(mixture: "Mixture", value: Array) -> int:
-    """How many locations to take at once: each value has K terms, and `crps` has 56 K² more."""
+    """How many locations to take at once: each value has K terms, and `crps` K per node."""
     outer, count = mixture.weights.shape[:-2], mixture.weights.shape[-1]
     values = math.prod(np.broadcast_shapes(value.shape[:-1], outer))
-    return max(_BLOCK // max(count * values + 56 * count**2 * math.prod(outer), 1), 1)
+    nodes = len(_KNOTS) * _NODES * count * math.prod(outer)
+    return max(MIXTURE_ENTRIES // max(count * (values + nodes), 1), 1)
 
 
 def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixture", Any], Array]:
@@ -33,12 +38,15 @@ def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixt
 
     @jax.jit
     def compiled(mixture: "Mixture", value: Array) -> Array:
-        def one(weights: Array, means: Array, variances: Array, *numbers: Array) -> Array:
-            return method(Mixture(weights, means, variances, None, *numbers[:2]), numbers[2])
+        def one(
+            weights: Array, means: Array, variances: Array, lower: Array, upper: Array, y: Array
+        ) -> Array:
+            return method(Mixture(weights, means, variances, None, lower, upper), y)
 
         each = jnp.vectorize(one, signature="(k),(k),(k),(),(),()->()")
         arrays = (mixture.weights, mixture.component_means, mixture.component_variances)
-        numbers, places = (*mixture.limits(), value), mixture.weights.shape[:-1]
+        numbers = [jnp.asarray(number) for number in (*mixture.limits(), value)]
+        places = mixture.weights.shape[:-1]
         block = _block(mixture, value)
         with jax.numpy_rank_promotion("allow"):
             if not places or block >= places[-1]:
@@ -64,9 +72,8 @@ def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixt
                 "evaluate T values at each."
             ) from None
         places, count = math.prod(mixture.weights.shape[-2:-1]), mixture.weights.shape[-1]
-        numbers = 2 * size + 4 * count * size // max(
-            places, 1
-        )  # the result, and one location's terms
+        # The result, and one location's terms.
+        numbers = 2 * size + 4 * count * size // max(places, 1)
         require_memory(numbers, f"Evaluating {size:,} values", "Pass fewer at a time.")
         return compiled(mixture, value)
 
@@ -91,25 +98,33 @@ class Mixture:
     weights: Array
     component_means: Array
     component_variances: Array
-    component_uncertainty: Array = None
-    lower: Array = -math.inf
-    upper: Array = math.inf
+    component_uncertainty: Array | None = None
+    lower: Array | float = -math.inf
+    upper: Array | float = math.inf
 
     def __getitem__(self, index: Any) -> "Mixture":
         """The distributions at some of the locations."""
         require_index(index, self.weights)
-        picked = jax.tree.map(lambda a: a[index], replace(self, lower=None, upper=None))
+        parts = (
+            self.weights,
+            self.component_means,
+            self.component_variances,
+            self.component_uncertainty,
+        )
+        weights, means, variances, uncertainty = jax.tree.map(lambda a: a[index], parts)
         lower, upper = (
             jnp.broadcast_to(end, self.weights.shape[:-1])[index] if np.ndim(end) else end
             for end in self.limits()
         )
-        return replace(picked, lower=lower, upper=upper)
+        return Mixture(weights, means, variances, uncertainty, lower, upper)
 
-    def limits(self) -> tuple[Array, Array]:
+    def limits(self) -> tuple[Array | float, Array | float]:
         """`lower` and `upper`, to broadcast against (M,), also if `vmap` gave them an axis."""
         rank = self.weights.ndim - 1
         lower, upper = (
-            end.reshape(end.shape + (1,) * (rank - end.ndim)) if np.ndim(end) else end
+            namespace(end).expand_dims(end, tuple(range(np.ndim(end), rank)))
+            if np.ndim(end)
+            else end
             for end in (self.lower, self.upper)
         )
         return lower, upper
@@ -127,11 +142,11 @@ class Mixture:
     @property
     def uncertainty(self) -> Array:
         """The part of `variance` that comes from not knowing where the components are, (M,)."""
-        doubt = 0 if self.component_uncertainty is None else self.component_uncertainty
-        sure = replace(self, component_variances=self.component_variances - doubt)
-        return jnp.maximum(self.variance - sure.variance, 0)
+        mean_variance = 0 if self.component_uncertainty is None else self.component_uncertainty
+        known_means = replace(self, component_variances=self.component_variances - mean_variance)
+        return jnp.maximum(self.variance - known_means.variance, 0)
 
-    def _standard(self, y: Array) -> Array:
+    def _standard(self, y: Array | float) -> Array:
         return _standard(y, self.component_means, self.component_variances)
 
     def _log_mix(self, log_terms: Array) -> Array:
@@ -175,12 +190,14 @@ class Mixture:
             return side * (self._log_mix(log_ndtr(side * self._standard(y))) - jnp.log(tail))
 
         def bisect(excess: Callable[[Array], Array], _: Array) -> Array:
-            def halve(_: int, ends: Array) -> Array:
+            def halve(_: int, ends: jax.Array) -> jax.Array:
                 middle = ends.mean()
                 return ends.at[(excess(middle) >= 0).astype(int)].set(middle)
 
             own = self.component_means + jnp.sqrt(self.component_variances) * side * ndtri(tail)
-            return jax.lax.fori_loop(0, 60, halve, jnp.stack([own.min(), own.max()])).mean()
+            return jax.lax.fori_loop(
+                0, _BISECTIONS, halve, jnp.stack([own.min(), own.max()])
+            ).mean()
 
         y = jax.lax.custom_root(excess, tail, bisect, lambda line, t: t / line(jnp.ones_like(t)))
         ends = jnp.where(q == 0, -jnp.inf, jnp.where(q == 1, jnp.inf, jnp.nan))
@@ -202,11 +219,8 @@ class Mixture:
 
     def sample(self, key: Array, count: int) -> Array:
         """Independent draws, (count, M). Their gradient lacks the weights' part: use `quantile`."""
-        return _sample(
-            self,
-            inputs.as_key(key),
-            require_draws(count, self.weights.size // self.weights.shape[-1]),
-        )
+        count = require_draws(count, self.weights.size // self.weights.shape[-1])
+        return _sample(self, inputs.as_key(key), count)
 
 
 def require_index(index: Any, weights: Array) -> None:
@@ -222,7 +236,7 @@ def require_draws(count: Any, width: int) -> int:
     return int(count)
 
 
-def _standard(y: Array, means: Array, variances: Array) -> Array:
+def _standard(y: Array | float, means: Array, variances: Array) -> Array:
     """(y - mean) / std; an infinite y becomes a huge one, whose gradients are 0 and not NaN."""
     z = (jnp.where(jnp.isinf(y), 0, y) - means) / jnp.sqrt(variances)
     return jnp.where(jnp.isinf(y), jnp.sign(y) * 1e4, z)
@@ -235,14 +249,14 @@ def _mean_absolute(mean: Array, variance: Array) -> Array:
 
 def quadrature(edges: Array) -> tuple[Array, Array]:
     """Gauss-Legendre nodes and weights over the intervals between sorted `edges`, flat."""
-    nodes, weights = (a.astype(edges.dtype)[None] for a in np.polynomial.legendre.leggauss(8))
+    nodes, weights = (a.astype(edges.dtype)[None] for a in np.polynomial.legendre.leggauss(_NODES))
     half = jnp.diff(edges)[:, None] / 2
     return (edges[:-1, None] + half * (1 + nodes)).ravel(), (half * weights).ravel()
 
 
 def knots(means: Array, variances: Array) -> Array:
     """Points between which a mixture's density is smooth on the scale of the gap, unsorted."""
-    steps = np.array([[-8, -4, -2, 0, 2, 4, 8]], means.dtype)
+    steps = np.array([_KNOTS], means.dtype)
     return (means[:, None] + jnp.sqrt(variances)[:, None] * steps).ravel()
 
 
@@ -256,7 +270,10 @@ def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Ar
 def _moments(mixture: Mixture) -> tuple[Array, Array]:
     """Of the mixture, from the mean and variance of each clipped normal distribution."""
     means, variances = mixture.component_means, mixture.component_variances
-    a, b = (mixture._standard(end[..., None] if end.ndim else end) for end in mixture.limits())
+    a, b = (
+        mixture._standard(jnp.expand_dims(end, -1) if np.ndim(end) else end)
+        for end in mixture.limits()
+    )
     below, above, at_a, at_b = ndtr(a), ndtr(-b), norm.pdf(a), norm.pdf(b)
     first = a * below + b * above + at_a - at_b
     second = a**2 * below + b**2 * above + (1 - below - above) + a * at_a - b * at_b
@@ -281,4 +298,6 @@ def _sample(mixture: Mixture, key: Array, count: int) -> Array:
         for part in (mixture.component_means, mixture.component_variances)
     )
     draws = mean + jnp.sqrt(variance) * jax.random.normal(normal_key, mean.shape, mean.dtype)
-    return jnp.clip(draws, *(end[None] if end.ndim else end for end in mixture.limits()))
+    return jnp.clip(
+        draws, *(jnp.expand_dims(end, 0) if np.ndim(end) else end for end in mixture.limits())
+    )

@@ -13,6 +13,13 @@ from fvgp_jax.mixture.fields import Learner, Observed, Smoothed, Smoother, log_s
 from fvgp_jax.mixture.starts import Start, starting_fields
 from fvgp_jax.mixture.stations import Moments, Stations
 
+# Over-relaxed EM. Where components overlap, EM's steps are short and keep one direction, so odd
+# rounds step this many times as far. The plain round that follows each corrects an overshoot. With 4,
+# no error grows over the pair: one that EM multiplies by r in [0, 1] is multiplied by r (4 r - 3).
+# The first and the last rounds are all plain.
+_OVER_RELAXATION, _PLAIN_ROUNDS = 4, 4
+_LEARNING_RATE = 0.5  # Adam's, for the GPs' parameters; it falls to 0 over the second half
+
 
 class Member(NamedTuple):
     """One mixture of K components. Every leaf has K as its leading axis."""
@@ -25,7 +32,8 @@ class Member(NamedTuple):
 
     def left_out(self) -> Array:
         """Fields, (N, K, C), of the distribution that the other stations predict for each."""
-        return widened(*map(by_station, self.smoothed[2:]))
+        parts = self.smoothed.left_out_value, self.smoothed.left_out_variance
+        return widened(*map(by_station, parts))
 
 
 def by_station(array: Array) -> Array:
@@ -54,30 +62,35 @@ class JointEM:
         """A mixture before its first round."""
         fields, uncertainty = starting_fields(self.stations, self.moments, components, start)
         learners = self.smoother.learners(*fields.shape[1:])
-        first = tuple(part.transpose(1, 2, 0) for part in (fields, uncertainty))
+        value, variance = fields.transpose(1, 2, 0), uncertainty.transpose(1, 2, 0)
         typical = Channels.of(fields[0]).log_variance
-        observed, smoothed = Observed(first[0], first[1], first[1]), Smoothed(*first, *first)
+        observed = Observed(value, variance, variance)  # only its shapes matter before a round
+        smoothed = Smoothed(value, variance, value, variance)
         return Member(learners, learners, observed, smoothed, typical)
 
     def run(self, member: Member, begin: int = 0, end: int | None = None) -> Member:
         """The mixture after the rounds from `begin` to `end`, by default all."""
-        ages = range(begin, self.rounds if end is None else end)
-        return repeat(ages, self._round, member, traced=is_traced(member, self.smoother))
+        indices = range(begin, self.rounds if end is None else end)
+        return repeat(indices, self._round, member, traced=is_traced(member, self.smoother))
 
-    def _round(self, age: Array, member: Member) -> Member:
+    def _round(self, index: Array, member: Member) -> Member:
         self.tick()
-        fields, uncertainty = map(by_station, member.smoothed[:2])
+        fields, uncertainty = (
+            by_station(member.smoothed.value),
+            by_station(member.smoothed.variance),
+        )
         values, noise, _ = on_host(em_step(self.stations, fields, uncertainty))
         xp, valid = namespace(values), on_host(self.stations.valid)[:, None, None]
         log_variance = xp.where(valid, Channels.of(fields).log_variance, 0)
         typical = log_variance.sum(axis=0) / valid.sum().astype(fields.dtype)
         parts = (values, 0), (noise, 1), (log_spread(fields, typical), 0)
         observed = Observed(*(xp.where(valid, *part).transpose(1, 2, 0) for part in parts))
-        rate = xp.minimum(0.5, 1 - age / self.rounds)  # settle in the second half
-        schedule = xp.asarray(rate, fields.dtype), xp.asarray(age, np.int32)
-        moved, smoothed = self.smoother.smooth(member.next_learners, observed, *schedule)
-        # EM creeps. Every other round overshoots, and the next one repairs what went too far.
-        leaps = (age > 3) & (age < self.rounds - 4) & (age % 2 == 1)
-        leap = smoothed.value + 3 * (smoothed.value - member.smoothed.value)
-        smoothed = smoothed._replace(value=select(leaps, leap, smoothed.value))
-        return Member(member.next_learners, moved, observed, smoothed, typical)
+        rate = xp.minimum(_LEARNING_RATE, 1 - index / self.rounds)
+        schedule = xp.asarray(rate, fields.dtype), xp.asarray(index, np.int32)
+        updated, smoothed = self.smoother.smooth(member.next_learners, observed, *schedule)
+        over_relax = (
+            (index >= _PLAIN_ROUNDS) & (index < self.rounds - _PLAIN_ROUNDS) & (index % 2 == 1)
+        )
+        farther = smoothed.value + (_OVER_RELAXATION - 1) * (smoothed.value - member.smoothed.value)
+        smoothed = smoothed._replace(value=select(over_relax, farther, smoothed.value))
+        return Member(member.next_learners, updated, observed, smoothed, typical)

@@ -9,9 +9,14 @@ import numpy as np
 
 from fvgp_jax.data import inputs
 
+# Values pile up on their extreme if it is this many times as common as any of the next three, plus
+# this many Poisson standard deviations; and if it holds this share of all values.
+_PILE_FACTOR, _PILE_SIGMAS, _PILE_SHARE = 3, 5, 1e-3
+_FEWEST = 5  # distinct values, and ties at the extreme, from which a pile can be told
 
-def counted(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Weights as counts: a station's sum to at least its effective size, (Σw)² / Σw²."""
+
+def as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Weights scaled so that a station's total is at least its effective size, (Σw)² / Σw²."""
     total, squares = np.bincount(station, weights), np.bincount(station, weights**2)
     return weights * np.maximum(1, total / squares)[station]
 
@@ -58,7 +63,8 @@ def hard_limits(
 
 def _piles_up(piles: np.ndarray, ties: np.ndarray) -> bool:
     """Whether the first distinct value is far more common than chance makes its neighbours."""
-    if len(piles) < 5 or ties[0] < 5:
+    if len(piles) < _FEWEST or ties[0] < _FEWEST:
         return False
     neighbour = piles[1:4].max()
-    return piles[0] > max(3 * neighbour + 5 * neighbour**0.5, 1e-3 * piles.sum())
+    by_chance = _PILE_FACTOR * neighbour + _PILE_SIGMAS * neighbour**0.5
+    return piles[0] > max(by_chance, _PILE_SHARE * piles.sum())

@@ -13,7 +13,7 @@ from fvgp_jax._base.threads import imported
 from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import Table
 from fvgp_jax.mixture.cells import Cells
-from fvgp_jax.mixture.components import log_normal_mass
+from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
 from fvgp_jax.mixture.prediction import predict_mixture
@@ -67,7 +67,7 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
 
     def mean(cells: Cells, values: Array) -> np.ndarray:
         weighted = np.where(cells.weights > 0, np.asarray(values).T, 0) * cells.weights
-        return cells.total(weighted.sum(axis=1), len(padded.x))[:size] / count
+        return np.asarray(cells.total(weighted.sum(axis=1), len(padded.x))[:size] / count)
 
     if isinstance(dist, VectorMixture):
         points = padded.points
@@ -84,7 +84,7 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
         else:
             log_score = _log_mass(here, low, high)
         below = np.where(low <= dist.lower, 0, here.cdf(low))
-        width = np.maximum(np.asarray(here.cdf(high)) - below, 1e-12)
+        width = np.maximum(np.asarray(here.cdf(high)) - below, 1e-12)  # we divide by it
         pit = [mean(cells, ((level - below) / width).clip(0, 1)) for level in LEVELS]
         parts.append(
             Scores(-mean(cells, log_score), mean(cells, here.crps(middle)), np.transpose(pit))
@@ -99,12 +99,10 @@ def _log_mass(dist: Mixture, low: Array, high: Array) -> Array:
     outside = (high < dist.lower) | (low > dist.upper)
     ends = xp.where(low <= dist.lower, -np.inf, low), xp.where(high >= dist.upper, np.inf, high)
     with jax.numpy_rank_promotion("allow"):
-        a, b = (
-            ((end[..., None] - dist.component_means) / dist.component_variances**0.5).clip(
-                -1e3, 1e3
-            )
-            for end in ends
+        z = (
+            (end[..., None] - dist.component_means) / dist.component_variances**0.5 for end in ends
         )
+        a, b = (end.clip(-FAR_TAIL, FAR_TAIL) for end in z)
         return xp.where(outside, -np.inf, jax.nn.logsumexp(log_normal_mass(a, b), -1, dist.weights))
 
 
@@ -146,8 +144,8 @@ def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
     y, mass = (part.ravel()[cells.weights.ravel() > 0] for part in (cells.values, cells.weights))
     std, size = dist.component_variances**0.5, capacity(len(y) + 1)
 
-    def integral(t: Array) -> Array:  # of the unclipped CDF
-        z = np.maximum((np.asarray(t)[..., None] - dist.component_means) / std, -1e3)
+    def integral(t: Array | float) -> Array:  # of the unclipped CDF
+        z = np.maximum((np.asarray(t)[..., None] - dist.component_means) / std, -FAR_TAIL)
         return (z * ndtr(z) + np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5) @ (dist.weights * std)
 
     def area(levels: np.ndarray) -> np.ndarray:  # under the quantile function, from 0 to each level
@@ -160,11 +158,9 @@ def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
     steps = np.r_[0, np.cumsum(mass[:-1]) / mass.sum(), 1].clip(0, 1)
     crossing = np.asarray(dist.cdf(pad_rows(y, size)))[: len(y)].clip(steps[:-1], steps[1:])
     ends = area(steps)
-    return float(
-        np.sum(
-            y * (2 * crossing - steps[:-1] - steps[1:]) + ends[:-1] + ends[1:] - 2 * area(crossing)
-        )
-    )
+    # Each value y covers a step of levels, and the quantile function passes y at `crossing`.
+    gaps = y * (2 * crossing - steps[:-1] - steps[1:]) + ends[:-1] + ends[1:] - 2 * area(crossing)
+    return float(gaps.sum())
 
 
 def histogram_kl(dist: Mixture, counts: Any, edges: Any) -> float:

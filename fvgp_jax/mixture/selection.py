@@ -9,27 +9,29 @@ from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax.mixture.components import em_step, log_densities
 from fvgp_jax.mixture.joint_em import JointEM, Member
-from fvgp_jax.mixture.starts import MOVING, RESTING, Start
+from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start
 
-_SIZES = (1, 3, 6, 10)
+_SIZES = (1, 3, 6, 10)  # few and far apart, since each costs whole fits and the result blends them
 MOST_COMPONENTS = 2 * sum(_SIZES) - 1  # of a blend: each size but the first is started twice
-_WORTHWHILE = 2e-3  # in log score per observation
+_LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
+_LEAST_SHARE = 0.1  # of the largest share; a smaller member slows predictions and changes little
+_FAILED = -1e3  # the log density that stands for NaN, which gives that member no share
 
 
 def best_start(em: JointEM, components: int) -> Member:
-    """Race the two starts for a quarter of the rounds, and finish the one that is ahead."""
+    """Run both starts for a quarter of the rounds, and finish the one that scores better."""
     if components == 1:
-        return em.run(em.begin(1, MOVING))
-    lap = -(-em.rounds // 4)
+        return em.run(em.begin(1, MOVING_MODES))
+    trial = -(-em.rounds // 4)
 
     def scored(start: Start) -> tuple[Member, Array]:
-        member = em.run(em.begin(components, start), end=lap)
+        member = em.run(em.begin(components, start), end=trial)
         fields = member.left_out()
-        return member, on_host(em_step(em.stations, fields, 0 * fields)[2]).sum()
+        return member, on_host(em_step(em.stations, fields, 0 * fields).log_likelihood).sum()
 
-    starts = stack_trees([MOVING, RESTING])
+    starts = stack_trees([MOVING_MODES, FIXED_MODES])
     members, scores = map_rows(scored, starts, traced=is_traced(em.stations))
-    return em.run(take(members, namespace(scores).nan_to_num(scores, nan=-np.inf).argmax()), lap)
+    return em.run(take(members, namespace(scores).nan_to_num(scores, nan=-np.inf).argmax()), trial)
 
 
 def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
@@ -40,15 +42,15 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     weights = weights[seen]
     members, densities, best = [], [], -np.inf
     for components in _SIZES:
-        for start in (MOVING, RESTING)[: min(components, 2)]:
+        for start in (MOVING_MODES, FIXED_MODES)[: min(components, 2)]:
             members.append(em.run(em.begin(components, start)))
             log_density = np.asarray(log_densities(stations, members[-1].left_out()))
-            densities.append(np.nan_to_num(log_density[seen], nan=-1e3))
+            densities.append(np.nan_to_num(log_density[seen], nan=_FAILED))
         shares, score = mixing_weights(np.array(densities), weights, np.ones(len(members)))
-        if score < best + _WORTHWHILE:
+        if score < best + _LEAST_GAIN:
             break
         best, chosen = score, shares
-    useful = np.flatnonzero(chosen > 0.1 * chosen.max())
+    useful = np.flatnonzero(chosen > _LEAST_SHARE * chosen.max())
     return [members[i] for i in useful], chosen[useful] / chosen[useful].sum()
 
 
@@ -63,7 +65,7 @@ def mixing_weights(
 ) -> tuple[np.ndarray, float]:
     """By EM, the weights, (G,), that best blend log densities, (G, T); and the mean log score."""
     top, counts, weights = log_densities.max(axis=0), counts / counts.sum(), start / start.sum()
-    densities = np.exp(log_densities - top) + 1e-300
+    densities = np.exp(log_densities - top) + 1e-300  # never 0, as we divide by it
     for _ in range(steps):
         new = np.maximum(weights * (densities @ (counts / (weights @ densities))), floor)
         weights, before = new / new.sum(), weights

@@ -16,13 +16,22 @@ from fvgp_jax.mixture.stations import Moments, Stations
 class Start(NamedTuple):
     """How the components of different stations relate at first."""
 
-    relative: Array  # 1: they follow each station's own mean and spread; 0: they stay put
-    weight_freedom: Array  # how far stations may differ from the common mixture, as a variance
-    shape_freedom: Array
+    relative: Array | float  # 1: they follow each station's own mean and spread; 0: they stay put
+    weight_variance: Array | float  # of a station's log weights around the common mixture's
+    shape_variance: Array | float  # the same, of its other channels
 
 
-MOVING = Start(1.0, 0.0, 1.0)  # for modes that move with x
-RESTING = Start(0.0, 1.0, 0.0)  # for modes that stay put while their weights change
+MOVING_MODES = Start(1.0, 0.0, 1.0)  # for modes that move with x
+FIXED_MODES = Start(0.0, 1.0, 0.0)  # for modes that stay put while their weights change
+
+# Rounds of EM for a start, which need not converge. Each is over-relaxed by a factor below 2, so
+# that it still contracts near an optimum.
+_ROUNDS, _OVER_RELAXATION = 40, 1.7
+_NARROWING = 0.7  # K components start K^-0.7 as wide as their station, so that neighbours overlap
+_RESTARTS, _ROUNDS_PER_RESTART = 3, 15  # of `station_mixtures`
+_CONSTANT = 1e-26  # a variance below this share of the squared mean is float64's rounding
+_LEAST_RESOLUTION = 1e-6  # of the pooled spread: no component gets narrower, even on equal values
+_TINY = 1e-12  # keeps the logarithm of a variance or a weight finite
 
 
 def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
@@ -33,7 +42,7 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
     centre = mean[0] + share @ (mean - mean[:1])
     pooled = share @ (variance + (mean - centre[None]) ** 2) + stations.resolution**2 / 12
     size = xp.where(centre == 0, 1, centre**2)
-    scale = xp.sqrt(xp.where(pooled > 1e-26 * size, pooled, size))
+    scale = xp.sqrt(xp.where(pooled > _CONSTANT * size, pooled, size))
 
     def rescaled(values: Array) -> Array:
         return (values - centre[None, :, None]) / scale[None, :, None]
@@ -43,7 +52,7 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
         stations,
         points=points._replace(values=rescaled(points.values)),
         bins=bins._replace(values=rescaled(bins.values)) if len(bins.values) else bins,
-        resolution=xp.maximum(stations.resolution / scale, 1e-6),
+        resolution=xp.maximum(stations.resolution / scale, _LEAST_RESOLUTION),
     )
     moments = Moments(count, (mean - centre[None]) / scale[None], variance / scale[None] ** 2)
     return stations, moments, centre, scale
@@ -52,22 +61,25 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
 def starting_fields(
     stations: Stations, moments: Moments, components: int, start: Start
 ) -> tuple[Array, Array]:
-    """Fields and their variances, (N, K, C), by EM with stations drawn to one common mixture."""
+    """Fields and their variances, (N, K, C), by EM with stations shrunk to one common mixture."""
     base, unit = _spread_out(moments, components, start, _principal_axes(stations))
     xp, valid = namespace(base, start), on_host(stations.valid)
     is_weight = np.arange(base.shape[-1]) == 0
-    freedom = xp.where(is_weight, start.weight_freedom, start.shape_freedom).astype(base.dtype)
+    prior_variance = xp.where(is_weight, start.weight_variance, start.shape_variance).astype(
+        base.dtype
+    )
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        values, noise, _ = on_host(em_step(stations, *state))
-        values = values + 0.7 * (values - state[0])  # EM creeps; longer steps converge sooner
+        fields, uncertainty = state
+        values, noise, _ = on_host(em_step(stations, fields, uncertainty))
+        values = values + (_OVER_RELAXATION - 1) * (values - fields)
         values, noise = (values - base) / unit, noise / unit**2
-        precision = valid[:, None, None] / (noise + freedom[None, None])
+        precision = valid[:, None, None] / (noise + prior_variance[None, None])
         common = (precision * values).sum(0, keepdims=True) / precision.sum(0, keepdims=True)
-        own = freedom[None, None] * precision
+        own = prior_variance[None, None] * precision
         return base + unit * (common + own * (values - common)), unit**2 * own * noise
 
-    return repeat(range(40), step, (base, 0 * base), traced=is_traced(base))
+    return repeat(range(_ROUNDS), step, (base, 0 * base), traced=is_traced(base))
 
 
 def _principal_axes(stations: Stations) -> Array:
@@ -88,17 +100,18 @@ def _spread_out(
     count, mean, variance = moments
     xp, p = namespace(moments, start), mean.shape[1]
     # A station with few values borrows from the pooled mean 0 and variance 1.
-    trust = (start.relative * count**2 / (count**2 + 1)).astype(mean.dtype)[:, None]
+    own_share = (start.relative * count**2 / (count**2 + 1)).astype(mean.dtype)[:, None]
     ones = xp.ones((len(mean), components, p), mean.dtype)
-    std = xp.sqrt(trust * variance + (1 - trust) + 1e-12)[:, None] * ones
+    std = xp.sqrt(own_share * variance + (1 - own_share) + _TINY)[:, None] * ones
+    # A lattice: even steps along the first axis, and irrational ones along the others.
     strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
     levels = (np.arange(components)[:, None] + 0.5) * strides % 1
     places = np.vectorize(NormalDist().inv_cdf)(levels)
     places = (places - places.mean(axis=0)).astype(mean.dtype) @ axes
-    means = (trust * mean)[:, None] + std * places[None]
+    means = (own_share * mean)[:, None] + std * places[None]
     rows, columns = np.tril_indices(p, -1)
     ratio = std[..., rows] / std[..., columns]
-    log_variance = 2 * xp.log(std * components ** (-0.7 / p))
+    log_variance = 2 * xp.log(std * components ** (-_NARROWING / p))
     fields = Channels(0 * ones[..., :1], means, log_variance, 0 * ratio)
     return fields.joined(), Channels(ones[..., :1], std, ones, ratio).joined()
 
@@ -113,18 +126,21 @@ def station_mixtures(
     """
     size = len(stations.x)
     stations, moments, centre, scale = standardised(stations.at_capacity())
-    fields, _ = _spread_out(moments, components, MOVING, _principal_axes(stations))
-    fields[..., 0] = 0 if weights is None else np.log(weights + 1e-12)
+    fields = np.asarray(
+        _spread_out(moments, components, MOVING_MODES, _principal_axes(stations))[0]
+    )
+    fields[..., 0] = 0 if weights is None else np.log(weights + _TINY)
     own, stations = fields[:size], jax.device_put(stations)
-    mean, std = moments.mean[:size], (moments.variance[:size] + 1e-12) ** 0.5
-    for step in range(45):
-        if step in (15, 30):  # start again from the typical shape, so that components align
+    mean, std = moments.mean[:size], (moments.variance[:size] + _TINY) ** 0.5
+    for step in range(_RESTARTS * _ROUNDS_PER_RESTART):
+        # Start again from the typical shape, so that the components align across stations.
+        if step and step % _ROUNDS_PER_RESTART == 0:
             own[..., 1] = mean + std * np.median((own[..., 1] - mean) / std, axis=0)
             own[..., 2] = 2 * np.log(std) + np.median(own[..., 2] - 2 * np.log(std), axis=0)
-        new = on_host(em_step(stations, fields.copy(), 0 * fields)[0])[:size]
+        new = on_host(em_step(stations, fields.copy(), 0 * fields).values)[:size]
         own[..., 1:] = new[..., 1:]
         if weights is None:
             shares = np.exp(new[..., 0] - np.logaddexp.reduce(new[..., 0], axis=1, keepdims=True))
             own[..., 0] = np.log(shares.mean(axis=0))
             own[:] = np.take_along_axis(own, own[..., 1:2].argsort(axis=1), axis=1)
-    return centre + scale * own[..., 1], scale**2 * np.exp(own[..., 2])
+    return np.asarray(centre + scale * own[..., 1]), np.asarray(scale**2 * np.exp(own[..., 2]))

@@ -13,13 +13,13 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import Schema, are_names
 from fvgp_jax.data.tables import Table, is_table
 from fvgp_jax.mixture.cells import Cells
-from fvgp_jax.mixture.measurement import counted, hard_limits, rounding_step
+from fvgp_jax.mixture.measurement import as_counts, hard_limits, rounding_step
 
 
 class Moments(NamedTuple):
-    """Of the values at each station."""
+    """The total weight, (N,), and the mean and variance, (N, P), of each station's values."""
 
-    count: Array
+    count: Array  # type: ignore[assignment]  # hides tuple.count
     mean: Array
     variance: Array
 
@@ -86,8 +86,8 @@ class Stations:
         inputs.require_finite(values, "values", valid)
         inputs.require_non_negative(weights, "weights", valid)
         values = values[valid]
-        table = rows[valid], values, values, weights[valid]
-        return _build(*table, replace(schema, outputs=named.names or ()), **options)
+        schema = replace(schema, outputs=named.names or ())
+        return _build(rows[valid], values, values, weights[valid], schema, **options)
 
     @staticmethod
     def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> "Stations":
@@ -113,7 +113,7 @@ class Stations:
         count as 0. `counts`, one number or (N,), is how many observations each is worth.
         """
         inputs.require_same_order(x=x, counts=counts)
-        pairs, rows = per_station(x, pairs, "pairs"), _host_table(x, "x").values
+        pairs, (rows, _) = per_station(x, pairs, "pairs"), _host_table(x, "x")
         counts = inputs.as_per_point(counts, "counts", rows, float, scalar=True)
         inputs.require_non_negative(counts, "counts")
         masses = [grid_masses(pair, f"pairs[{i}]") for i, pair in enumerate(pairs)]
@@ -152,11 +152,12 @@ class Stations:
         tables = [(points, points.values), (bins, ends.mean(axis=1, keepdims=True))]
 
         def total(term: Callable[[Cells, Array], Array]) -> Array:
-            return sum(
+            sums = [
                 c.total((c.weights[:, None] * term(c, v)).sum(axis=2), size)
                 for c, v in tables
                 if len(v)
-            )
+            ]
+            return sum(sums[1:], sums[0])
 
         count = total(lambda _, values: xp.ones_like(values[:, :1]))
         mean = total(lambda _, values: values) / xp.where(count > 0, count, 1)
@@ -245,11 +246,11 @@ def _require_same_values(names: Any, expected: Any, name: str) -> None:
         )
 
 
-def _host_table(value: Any, name: str) -> Table:
+def _host_table(value: Any, name: str) -> tuple[np.ndarray, Schema]:
     if is_traced(value):
         raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
     values, schema = inputs.as_table(value, name)
-    return Table(np.asarray(values, np.float64), schema)
+    return np.asarray(values, np.float64), schema
 
 
 def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
@@ -318,7 +319,7 @@ def _build(
             "Leave its rows out, or mask them with valid=."
         )
     station, low, high, weights = (a[weights > 0] for a in (station, low, high, weights))
-    weights = counted(station, weights)
+    weights = as_counts(station, weights)
     step = rounding_step(low, high, resolution)
     lower, upper = (
         end if end is None else inputs.as_floats(end, "A limit") for end in (lower, upper)

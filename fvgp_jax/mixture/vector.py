@@ -30,7 +30,7 @@ class VectorMixture:
     weights: Array
     component_means: Array
     component_covariances: Array
-    component_uncertainty: Array = None
+    component_uncertainty: Array | None = None
     names: tuple[Any, ...] = field(default=(), metadata=STATIC)
 
     def __getitem__(self, index: Any) -> "VectorMixture":
@@ -46,8 +46,8 @@ class VectorMixture:
     @property
     def covariance(self) -> Array:
         """(M, P, P)."""
-        apart = self.component_means - self.mean[..., None, :]
-        total = self.component_covariances + apart[..., :, None] * apart[..., None, :]
+        deviation = self.component_means - self.mean[..., None, :]
+        total = self.component_covariances + deviation[..., :, None] * deviation[..., None, :]
         return jnp.einsum("...k,...kpq->...pq", self.weights, total)
 
     def marginal(self, coordinate: int | str) -> Mixture:
@@ -57,10 +57,10 @@ class VectorMixture:
                 raise ValueError(f"{coordinate!r} is none of the coordinates {list(self.names)}.")
             coordinate = self.names.index(coordinate)
         i = range(self.component_means.shape[-1])[coordinate]
-        means, doubt = jax.tree.map(
+        means, uncertainty = jax.tree.map(
             lambda a: a[..., i], (self.component_means, self.component_uncertainty)
         )
-        return Mixture(self.weights, means, self.component_covariances[..., i, i], doubt)
+        return Mixture(self.weights, means, self.component_covariances[..., i, i], uncertainty)
 
     def log_prob(self, y: Any) -> Array:
         """The log density at y, which broadcasts against (M, P); the result against (M,)."""
@@ -81,8 +81,8 @@ def _log_prob(mixture: VectorMixture, y: Array) -> Array:
     root = jnp.linalg.cholesky(mixture.component_covariances)
     log_scale = jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1) * (2 * jnp.pi) ** 0.5).sum(axis=-1)
     with jax.numpy_rank_promotion("allow"):
-        apart = y[..., None, :] - mixture.component_means
-        white = (jnp.linalg.inv(root) * apart[..., None, :]).sum(axis=-1)
+        deviation = y[..., None, :] - mixture.component_means
+        white = (jnp.linalg.inv(root) * deviation[..., None, :]).sum(axis=-1)
         return logsumexp(-(white**2).sum(axis=-1) / 2 - log_scale, b=mixture.weights, axis=-1)
 
 

@@ -77,7 +77,8 @@ def with_defaults(defaults: Callable[[Hints], Defaults]) -> Callable[[Piece], Pi
     """
 
     def attach(piece: Piece) -> Piece:
-        # Pickle finds a decorated function by its name, and a wrapped one by its parts.
+        # Pickle looks a function up by name. Under @, the result takes over that name; if the
+        # original keeps it, the result must be a partial, which is pickled by its contents.
         has_name = getattr(inspect.getmodule(piece), getattr(piece, "__name__", ""), None) is piece
         new: Any = functools.partial(piece)
         if inspect.isfunction(piece) and not has_name:

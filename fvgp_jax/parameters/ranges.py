@@ -7,6 +7,8 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.pytrees import pytree
 
+LOCATION_RANGE = 1e3  # steps each way: far beyond the data, yet finite for a global search
+
 
 @pytree
 class Bounds:
@@ -28,27 +30,29 @@ class Parameter:
     as a mean, whose sign depends on where the user's zero is.
     """
 
-    start: Array
-    low: Array
-    high: Array
-    step: Array
-    log: Array
+    start: Array | float
+    low: Array | float
+    high: Array | float
+    step: Array | float
+    log: Array | bool
 
     @staticmethod
-    def positive(start: Array, low: Array, high: Array) -> "Parameter":
+    def positive(start: Array | float, low: Array | float, high: Array | float) -> "Parameter":
         """A scale, searched in log space."""
-        return Parameter(start, low, high, start, True)
+        return Parameter(start, low, high, start, log=True)
 
     @staticmethod
-    def location(start: Array, step: Array) -> "Parameter":
+    def location(start: Array | float, step: Array | float) -> "Parameter":
         """A value of either sign, within a thousand steps of its start."""
-        return Parameter(start, start - 1e3 * step, start + 1e3 * step, step, False)
+        return Parameter(
+            start, start - LOCATION_RANGE * step, start + LOCATION_RANGE * step, step, log=False
+        )
 
     @staticmethod
-    def frozen(value: Array) -> "Parameter":
+    def frozen(value: Array | float) -> "Parameter":
         """A value that training leaves alone, unless the user gives it bounds."""
         xp = namespace(value)
-        return Parameter(value, value, value, xp.where(value == 0, 1, xp.abs(value)), True)
+        return Parameter(value, value, value, xp.where(value == 0, 1, xp.abs(value)), log=True)
 
 
 def is_parameter(node: Any) -> bool:

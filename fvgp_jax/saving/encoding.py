@@ -24,7 +24,7 @@ class OwnError(Exception):
 
 
 def _checksum(array: np.ndarray) -> int:
-    """The archive's own would pass an array that stands in another's place."""
+    """Ties an array to the header. The zip's own checksum would not notice two arrays swapped."""
     layout = f"{array.dtype.str}{array.shape}".encode()
     return zlib.crc32(array.tobytes(), zlib.crc32(layout))
 
@@ -155,7 +155,7 @@ class Decoder:
             array = self.read(node["array"])
             if node["checksum"] not in (None, _checksum(array)):
                 raise ValueError(f"array {node['array']} is not the one that was saved")
-            return array.view()  # flags of its own, which an object that holds it may set
+            return array.view()  # so that making it read-only affects no other holder
         if "scalar" in node:
             return self.decode(node["scalar"])[()]
         if "masked" in node:

@@ -5,7 +5,7 @@ from typing import Any
 
 # Settings that version 1 wrote as arrays if they were NumPy's numbers.
 _SETTINGS = ("degree", "outputs", "max_points", "neighbors", "likelihood_terms")
-# What is no single function, so that a list of several could not be told from one.
+# Arguments of `load` that may be lists themselves, so that a list cannot mean one for each place.
 _SHARED = ("params", "args", "solver", "gp_kernel_functions", "gp_mean_functions", "gp_init_kwargs")
 
 
@@ -23,7 +23,7 @@ def from_version_1(header: Any) -> Any:
         if "dict" in node:
             return {"dict": [[_scalar(migrated(k)), migrated(item)] for k, item in node["dict"]]}
         if "own" in node:
-            # Each place of a function may have had another one. `load` takes one for all, too.
+            # Version 1 did not record which places held the same function, so number them all.
             name = node["own"]
             single = name in _SHARED
             seen[name] += 1

@@ -14,7 +14,7 @@ from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
 from fvgp_jax.parameters.ranges import Bounds, is_parameter
 from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
 from fvgp_jax.solvers.likelihood import check_problem, read_params
-from fvgp_jax.training.overrides import as_bounds, named, overridden
+from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -46,7 +46,7 @@ def resolve(
         values = nested(on_host(read_params(model, fixed, data, "fixed")), is_path)
         params, fixed = merged(params, values), jax.tree.map(lambda _: True, values)
     elif fixed is not None:
-        fixed = nested(named(fixed), is_path)
+        fixed = nested(as_flags(fixed), is_path)
     require_finite_params(params)
     by_name = isinstance(params, dict | None)
     defaults = _defaults(model, data, params or {}, bounds) if by_name else None
@@ -55,7 +55,7 @@ def resolve(
 
 def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
-    if not is_traced(data):  # a user's JAX functions are about to run on it
+    if not is_traced(data):  # padded, so that a user's JAX functions do not compile for each size
         data = data.padded(capacity(len(data.y)))
     data = on_host(replicated(data)).filled()
     bounds = bounds if isinstance(bounds, dict) else {}

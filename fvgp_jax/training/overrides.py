@@ -10,8 +10,10 @@ from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace, on_host
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import as_floats
 from fvgp_jax.parameters.hints import ANY_NAME
-from fvgp_jax.parameters.ranges import Bounds, Parameter, is_parameter
+from fvgp_jax.parameters.ranges import LOCATION_RANGE, Bounds, Parameter, is_parameter
 from fvgp_jax.parameters.trees import is_number_list, path_name
+
+_WIDENING = 100  # a scale that starts outside its default range may move by this factor each way
 
 
 def as_bounds(bounds: Any, data: Data) -> PyTree:
@@ -37,8 +39,8 @@ def as_bounds(bounds: Any, data: Data) -> PyTree:
     return jax.tree.map_with_path(convert, bounds, is_leaf=is_range)
 
 
-def named(fixed: Any) -> dict[str, bool]:
-    """One name or several, as a dict that ends in True."""
+def as_flags(fixed: Any) -> dict[str, bool]:
+    """One name or several, as `{name: True}`."""
     names = [fixed] if isinstance(fixed, str) else list(fixed)
     for name in names:
         if not isinstance(name, str):
@@ -47,7 +49,7 @@ def named(fixed: Any) -> dict[str, bool]:
 
 
 def overridden(default: Any, start: Any, bounds: Any, fixed: Any, *, path: str = "") -> PyTree:
-    """A tree of `Parameter`s. Any argument may be None, and `bounds` or `fixed` a whole branch."""
+    """A tree of `Parameter`s. Any argument may be None; one bound or flag may cover a branch."""
     if isinstance(default, dict) and not isinstance(start, dict | None):
         raise TypeError(f"params{path} must be a dict with the names {_names(default)}.")
     if isinstance(default, dict) or (default is None and type(start) is dict):
@@ -89,12 +91,15 @@ def _entry(tree: Any, name: str) -> Any:
 
 
 def _parameter(
-    default: Parameter | None, start: Array, bounds: Any, fixed: Any, path: str
+    default: Parameter | None, start: Array | None, bounds: Any, fixed: Any, path: str
 ) -> Parameter:
-    if default is None:
+    if start is None:
+        assert default is not None  # `overridden` only visits names that have one of the two
+        parameter = default
+    elif default is None:
         parameter = _without_default(start, bounds)
     else:
-        parameter = default if start is None else _restarted(default, start, path)
+        parameter = _restarted(default, start, path)
     if bounds is not None:
         parameter = _bounded(parameter, bounds, start is not None, path)
     if fixed:
@@ -110,11 +115,11 @@ def _without_default(start: Array, bounds: Any) -> Parameter:
     # The sizes of a network's single weights say nothing about how far they should move.
     like_weights = (start < 0).any() & (start.size > 1) & (bounds is None)
     step = xp.where(like_weights | (start == 0), 1, xp.abs(start))
-    return Parameter(start, -np.inf, np.inf, step, True)
+    return Parameter(start, -np.inf, np.inf, step, log=True)
 
 
 def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
-    """The default moved to the user's start, with its range widened if that lies outside."""
+    """The default is_scale to the user's start, with its range widened if that lies outside."""
     xp = namespace(default, start)
     old, low, high, step, log = (xp.asarray(leaf) for leaf in jax.tree.leaves(default))
     frozen = xp.all(low == high)
@@ -122,10 +127,12 @@ def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
         old, low, high, step = old.mean(), low.min(), high.max(), step.mean()
     elif start.shape != old.shape:
         raise ValueError(f"params{path} has shape {start.shape} but the model needs {old.shape}.")
-    scale = log & (low > 0)
-    step = step * xp.where(scale & (start > 0), start / xp.where(scale, old, 1), 1)
-    wide_low = xp.where(scale, xp.where(start > 0, start / 100, low), start - 1e3 * step)
-    wide_high = xp.where(scale, start * 100, start + 1e3 * step)
+    is_scale = log & (low > 0)
+    step = step * xp.where(is_scale & (start > 0), start / xp.where(is_scale, old, 1), 1)
+    wide_low = xp.where(
+        is_scale, xp.where(start > 0, start / _WIDENING, low), start - LOCATION_RANGE * step
+    )
+    wide_high = xp.where(is_scale, start * _WIDENING, start + LOCATION_RANGE * step)
     outside = (start < low) | (start > high)
     low = xp.where(outside, xp.minimum(low, wide_low), low)
     high = xp.where(outside, xp.maximum(high, wide_high), high)
@@ -150,6 +157,6 @@ def _bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> P
             f"params{path} starts at {start}, outside its bounds from {low} to {high}. "
             "Move the start or widen the bounds."
         )
-    moved = parameter.log & (low > 0) & (start > 0)
-    step = parameter.step * xp.where(moved, inside / xp.where(moved, start, 1), 1)
+    is_scale = parameter.log & (low > 0) & (start > 0)
+    step = parameter.step * xp.where(is_scale, inside / xp.where(is_scale, start, 1), 1)
     return Parameter(inside, low, high, step, parameter.log)
