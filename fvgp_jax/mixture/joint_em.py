@@ -14,8 +14,8 @@ from fvgp_jax.mixture.starts import Start, starting_fields
 from fvgp_jax.mixture.stations import Moments, Stations
 
 # Over-relaxed EM. Where components overlap, EM's steps are short and keep one direction, so odd
-# rounds step this many times as far. The plain round that follows each corrects an overshoot. With 4,
-# no error grows over the pair: one that EM multiplies by r in [0, 1] is multiplied by r (4 r - 3).
+# rounds step this many times as far. The plain round after each corrects an overshoot: an error
+# that EM multiplies by r in [0, 1] is multiplied by r (4 r - 3) over the pair, so it never grows.
 # The first and the last rounds are all plain.
 _OVER_RELAXATION, _PLAIN_ROUNDS = 4, 4
 _LEARNING_RATE = 0.5  # Adam's, for the GPs' parameters; it falls to 0 over the second half
