@@ -167,7 +167,7 @@ def as_mask(valid: Any, x: Array) -> Array:
         return np.ones(len(x), bool)
     mask = as_per_point(valid, "valid", x, np.float32)
     if not is_traced(mask):
-        mask = np.where(np.isnan(mask), 0, mask)
+        mask = np.where(np.isnan(np.asarray(mask)), 0, mask)
         if not np.isin(mask, (0, 1)).all():
             raise ValueError("valid must hold True or False for each row, not row numbers.")
         if not mask.any():
@@ -184,7 +184,7 @@ def _refuse_rows(bad: np.ndarray, valid: Array | bool, message: str) -> None:
 
 def require_finite(array: Array, name: str, valid: Array | bool = True, cure: str = "") -> None:
     """Refuse NaN and infinity in the valid rows, if the values are concrete."""
-    if not is_traced(array, valid) and not np.isfinite(array).all():
+    if not is_traced(array, valid) and not np.isfinite(np.asarray(array)).all():
         masks = f"valid=np.isfinite({name}), or in polars {name}.is_finite()"
         cure = cure or f"Remove it, or mask it with {masks}."
         message = f"{name} is NaN or infinite in {{row}}. {cure}"
