@@ -54,7 +54,7 @@ def distribution(
     if not edges.ndim:
         low, high = np.asarray(dist.quantile([0.002, 0.998]))
         edges = np.linspace(low, high, int(bins) + 1)
-    limits = [float(limit) for limit in (dist.lower, dist.upper) if np.isfinite(limit)]
+    limits = [float(limit) for limit in (dist.lower, dist.upper) if np.isfinite(float(limit))]
     if values is not None:
         values = np.ravel(as_floats(values, "values"))
         weights = np.ones(len(values)) if weights is None else as_floats(weights, "weights")

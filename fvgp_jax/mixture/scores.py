@@ -76,7 +76,8 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
         )
     parts = []
     for cells in (c for c in (padded.points, padded.bins) if len(c.station)):
-        here, low, high = dist[cells.station], cells.values[:, 0].T, cells.values[:, -1].T
+        here, ends = dist[cells.station], np.asarray(cells.values)
+        low, high = ends[:, 0].T, ends[:, -1].T
         middle = (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
         if cells is padded.points:
             log_score = here.log_prob(middle)
