@@ -131,16 +131,23 @@ def station_mixtures(
     )
     fields[..., 0] = 0 if weights is None else np.log(weights + _TINY)
     own, stations = fields[:size], jax.device_put(stations)
-    mean, std = moments.mean[:size], (moments.variance[:size] + _TINY) ** 0.5
+    mean, std = (
+        np.asarray(moments.mean)[:size],
+        (np.asarray(moments.variance)[:size] + _TINY) ** 0.5,
+    )
     for step in range(_RESTARTS * _ROUNDS_PER_RESTART):
         # Start again from the typical shape, so that the components align across stations.
         if step and step % _ROUNDS_PER_RESTART == 0:
-            own[..., 1] = mean + std * np.median((own[..., 1] - mean) / std, axis=0)
-            own[..., 2] = 2 * np.log(std) + np.median(own[..., 2] - 2 * np.log(std), axis=0)
-        new = on_host(em_step(stations, fields.copy(), 0 * fields).values)[:size]
+            offset, log_variance = (own[..., 1] - mean) / std, 2 * np.log(std)
+            log_ratio = own[..., 2] - log_variance
+            own[..., 1] = mean + std * np.median(offset, axis=0)
+            own[..., 2] = log_variance + np.median(log_ratio, axis=0)
+        new = np.asarray(em_step(stations, fields.copy(), 0 * fields).values)[:size]
         own[..., 1:] = new[..., 1:]
         if weights is None:
-            shares = np.exp(new[..., 0] - np.logaddexp.reduce(new[..., 0], axis=1, keepdims=True))
+            log_total = np.logaddexp.reduce(new[..., 0], axis=1, keepdims=True)
+            shares = np.exp(new[..., 0] - log_total)
             own[..., 0] = np.log(shares.mean(axis=0))
             own[:] = np.take_along_axis(own, own[..., 1:2].argsort(axis=1), axis=1)
-    return np.asarray(centre + scale * own[..., 1]), np.asarray(scale**2 * np.exp(own[..., 2]))
+    centre, scale = np.asarray(centre), np.asarray(scale)
+    return centre + scale * own[..., 1], scale**2 * np.exp(own[..., 2])
