@@ -126,13 +126,13 @@ def gpytorch_batch(sets):
     return call
 
 
-def measure(library, count, ragged):
-    first, values = once(library(problems(count, ragged)))
+def measure(library, count, sizes):
+    first, values = once(library(problems(count, sizes)))
     return {"first": first, "later": first, "values": values}
 
 
-def measure_twice(library, count, ragged):
-    call = library(problems(count, ragged))
+def measure_twice(library, count, sizes):
+    call = library(problems(count, sizes))
     first, values = once(call)
     return {"first": first, "later": once(call)[0], "values": values}
 
@@ -185,14 +185,15 @@ def table(title, results):
 def main():
     args = arguments(__doc__, parts=["equal", "ragged", "nuts"])
     if "equal" in args.parts:
-        results = {
-            f.__name__: isolated(measure_twice, f, 200, (48, 60)) for f in (under_vmap, fit_many)
-        }
-        for peer in (tinygp_loop, gpjax_vmap):
-            results[peer.__name__] = at_its_best(measure_twice, peer, 200, (48, 60))
-        for peer in (sklearn_loop, gpytorch_batch):
-            results[peer.__name__] = at_its_best(measure, peer, 200, (48, 60))
-        table("256 fits, N = 64", results)
+        for count, sizes in ((200, (48, 60)), (256, (64, 64))):
+            ours = (under_vmap, fit_many)
+            results = {f.__name__: isolated(measure_twice, f, count, sizes) for f in ours}
+            equal = sizes[0] == sizes[1]  # the peers' batches have no masks
+            for peer in (tinygp_loop, gpjax_vmap)[: 1 + equal]:
+                results[peer.__name__] = at_its_best(measure_twice, peer, count, sizes)
+            for peer in (sklearn_loop, gpytorch_batch)[: 1 + equal]:
+                results[peer.__name__] = at_its_best(measure, peer, count, sizes)
+            table("{} fits, N = {} to {}".format(count, *sizes), results)
     if "ragged" in args.parts:
         results = {"fit_many": isolated(measure, fit_many, 4096, (10, 200))}
         for peer in (tinygp_loop, sklearn_loop):

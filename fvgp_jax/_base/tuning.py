@@ -48,6 +48,20 @@ DIAGONAL_BLOCK = 64
 MORE_STRIPS_FROM = (160, 900, 2500)
 
 
+# Columns of the inputs that XLA fuses into one pass over the distances; more only slow compilation.
+UNROLLED_COLUMNS = 32
+
+# Rows of observations that the mixture's E-step takes whole, and the size of its blocks beyond
+# that. The blocks bound its memory, but the loop over them takes longer to compile.
+E_STEP_ROWS, E_STEP_BLOCK = 4096, 1024
+
+# Observations in one row of `Cells`: enough to vectorise, while a station wastes less than a row.
+CELL_WIDTH = 16
+
+# Numbers that a method of `Mixture` works on at once, which holds its temporaries near 16 MB.
+MIXTURE_ENTRIES = 2**21
+
+
 def for_size(table: tuple[tuple[float, T], ...], size: int) -> T:
     """The entry of a table above that serves this size."""
     for most, entry in table:

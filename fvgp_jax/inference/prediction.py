@@ -10,7 +10,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.posterior import Posterior, State, planned, solved
 from fvgp_jax.inference.problem import system_of
-from fvgp_jax.kernels.composed import Sum
+from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 
@@ -110,15 +110,7 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
 
 @partial(compiled_unless_eager, static="name")
 def _term_at(prior: Prior, state: State, x: Array, name: str) -> Prediction:
-    kernel, params = prior.model.kernel, prior.params
-    for part in name.split("."):
-        terms = dict(kernel.terms) if isinstance(kernel, Sum) else {}
-        if part not in terms:
-            raise ValueError(
-                f"name must be a term of a Sum kernel, one of {list(terms)}, not {part!r}."
-            )
-        kernel, params = terms[part], params[part]
-    term = type(prior)(Model(kernel), params)
+    term = type(prior)(Model(as_kernel(prior.model.kernel).summand(name)), prior.params)
     return Prediction(*state.factor.moments(prior, state.weights, prior.points(x), term))
 
 

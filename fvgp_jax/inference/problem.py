@@ -1,12 +1,12 @@
 """From a model, its parameters and data to what a solver takes."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax.data.data import Data, at_capacity, require_single
-from fvgp_jax.kernels.composed import Product, Sum
+from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.model.tiled import Tiled
@@ -41,10 +41,7 @@ def read_params(model: Model, params: Params, data: Data, name: str = "params") 
     params = as_params(params, data.x.dtype, name, data.parameter)
     if type(params) is not dict or not any("." in str(key) for key in params):
         return params
-    kernel: Any = model.kernel
-    while hasattr(kernel, "kernel"):
-        kernel = kernel.kernel
-    terms = dict(kernel.terms) if isinstance(kernel, Sum | Product) else {}
+    terms = as_kernel(model.kernel).term_names()
     return nested(params, lambda key: key.split(".")[0] in terms)
 
 

@@ -5,16 +5,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import PyTree, is_traced, namespace, on_host
+from fvgp_jax._base.arrays import PyTree, is_eager, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import check_problem, read_params
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
 from fvgp_jax.parameters.ranges import Bounds, is_parameter
 from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
-from fvgp_jax.training.overrides import as_bounds, named, overridden
+from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -46,7 +48,7 @@ def resolve(
         values = nested(on_host(read_params(model, fixed, data, "fixed")), is_path)
         params, fixed = merged(params, values), jax.tree.map(lambda _: True, values)
     elif fixed is not None:
-        fixed = nested(named(fixed), is_path)
+        fixed = nested(as_flags(fixed), is_path)
     require_finite_params(params)
     by_name = isinstance(params, dict | None)
     defaults = _defaults(model, data, params or {}, bounds) if by_name else None
@@ -56,7 +58,7 @@ def resolve(
 def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
     data = data.plain()
-    if not is_traced(data):  # a user's JAX functions are about to run on it
+    if not is_traced(data):  # padded, so that a user's JAX functions do not compile for each size
         data = data.padded(capacity(len(data.y)))
     data = on_host(replicated(data)).filled()
     bounds = bounds if isinstance(bounds, dict) else {}
@@ -64,11 +66,11 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     defaults = defaults_of(model.mean, raw)
     if model.features is not None:
         defaults = joined(defaults, defaults_of(model.features, raw))
-    starts = merged(starts_of(defaults), params)
-    residual = data.y - on_host(model.mean_at(starts, data.x))
+    prior = (Tiled if is_eager() else Prior)(model, merged(starts_of(defaults), params))
+    residual = data.y - on_host(prior.mean(data.x))
     # Where the mean explains everything, the values themselves set the scale.
     residual = namespace(residual).where(((residual != 0) & data.valid).any(), residual, data.y)
-    features = on_host(model.features_at(starts, data.x))
+    features = on_host(prior.points(data.x))
     own = defaults_of(model.kernel, Hints(features, residual, data.valid, bounds))
     defaults = joined(defaults, own)
     if model.noise is not None:
