@@ -44,6 +44,9 @@ SAMPLED_PADDED_UP_TO = 160
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
 
+# The fewest rows that a periodogram is compiled for. Its transform costs more than they do.
+PERIODOGRAM_ROWS = 8192
+
 # Sizes at which a compiled likelihood takes one more strip: less arithmetic, more to compile.
 MORE_STRIPS_FROM = (160, 900, 2500)
 

@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.pytrees import stack_trees
+from fvgp_jax._base.tuning import PERIODOGRAM_ROWS
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import formula
 from fvgp_jax.kernels.distance import squared_distance
@@ -28,9 +30,13 @@ def _periodic_defaults(hints: Hints) -> Defaults:
     xp, x = hints.xp, hints.x
     bounds = hints.bounds.get("period", Bounds(0.0, np.inf))
     low, high = (per_column(end, x, "The bound on period")[0] for end in (bounds.low, bounds.high))
+    y, valid = hints.y, hints.valid
+    if not is_traced(x, y, valid):  # few sizes, since it takes far longer to compile than to run
+        size = max(PERIODOGRAM_ROWS, 1 << len(y).bit_length())
+        x, y, valid = pad_rows(x, size, repeat=True), pad_rows(y, size), pad_rows(valid, size)
     period, span = stack_trees(
         [
-            on_host(strongest_period(x[:, d], hints.y, hints.valid, low[d], high[d], hints.rank))
+            on_host(strongest_period(x[:, d], y, valid, low[d], high[d], hints.rank))
             for d in range(x.shape[1])
         ]
     )

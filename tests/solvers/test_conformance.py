@@ -61,15 +61,15 @@ def test_the_factor_is_that_of_the_matrix(solver):
     matrix = oracles.matern32(KEPT[0], KEPT[0], PARAMS) + np.diag(noise[VALID])
 
     @jax.jit
-    def answers(prior, plan, sites, y):
+    def answers(prior, plan, sites, y, new):
         factor = solver.factor(prior, plan, sites)
         value = solver.log_density(prior, plan, (sites, y), lambda prior, rows: rows)
-        moments = factor.moments(prior, factor.absorb(y)[0], NEW)
+        moments = factor.moments(prior, factor.absorb(y)[0], new)
         algebra = factor.solve(prior, y), factor.inverse_diagonal(prior), factor.log_det(prior)
         return *algebra, value, moments, factor.usable
 
     solved, diagonal, log_det, value, moments, usable = answers(
-        prior, solver.plan(prior, X, VALID), Sites(X, noise), Y
+        prior, solver.plan(prior, X, VALID), Sites(X, noise), Y, NEW
     )
     assert usable and not solved[~VALID].any() and not diagonal[~VALID].any()
     assert_close(solved[VALID], np.linalg.solve(matrix, KEPT[1]))

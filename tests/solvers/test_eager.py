@@ -1,5 +1,7 @@
 """The eager path on a CPU, of tiles and LAPACK, against the compiled one."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 import threadpoolctl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import PARAMS, assert_close, compilations, flat, run_python
+from oracles import PARAMS, assert_close, compilations, flat
 
 import fvgp_jax as fv
 from fvgp_jax.gp import GP
@@ -61,7 +63,7 @@ def test_both_paths_agree(seed, size):
 
 @pytest.mark.parametrize("noise, tolerance", [(0.05, 1e-10), (0.0, 1e-3)])
 def test_large_tiles_and_many_points_against_numpy(noise, tolerance):
-    """Without noise only the floor keeps the matrix regular, which magnifies rounding 10¹¹ times."""
+    """Without noise only the floor keeps the matrix regular, so rounding grows 10¹¹ times."""
     (x, y), new = oracles.problem(800, noise=noise), oracles.problem(1100, seed=1)[0]
     params, model = jax.tree.map(np.asarray, PARAMS | {"noise_variance": noise}), fv.Model()
     floor = 1.3e-11 * (noise == 0)
@@ -107,16 +109,13 @@ def test_eager_calls_as_on_an_accelerator(monkeypatch):
 
 
 def test_a_gradient_holds_one_matrix():
-    growth = run_python("""
-import resource, jax, numpy as np, fvgp_jax as fv
-jax.config.update("jax_enable_x64", True)
-x = np.random.default_rng(0).uniform(size=(4000, 2))
-for size in (1000, 4000):
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    fv.fit(fv.Model(), fv.Data(x[:size], x[:size, 0]), max_steps=2)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-""")
-    assert 0 < int(growth) * 1024 < 1.5 * 8 * 4000**2
+    data = fv.Data(*oracles.problem(2000))
+    fv.fit(fv.Model(), data, max_steps=1, tolerance=1e9)  # compiles
+    tracemalloc.start()
+    fv.fit(fv.Model(), data, max_steps=2, tolerance=1e9)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 1 < peak / (8 * 2000**2) < 1.5
 
 
 def test_the_threads_of_blas_are_left_as_they_were():
