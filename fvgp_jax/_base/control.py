@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced
 from fvgp_jax._base.pytrees import stack_trees, take
@@ -12,9 +13,9 @@ from fvgp_jax._base.pytrees import stack_trees, take
 T = TypeVar("T")
 
 
-def select(condition: Array, chosen: T, other: T) -> T:
+def select(condition: Array | bool, chosen: T, other: T) -> T:
     """`where` on whole trees, for a scalar condition."""
-    if not is_traced(condition):
+    if not isinstance(condition, Tracer):
         return chosen if condition else other
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 

@@ -44,6 +44,11 @@ def imported(name: str) -> Any:
         return importlib.import_module(name)
 
 
+def cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @functools.cache
 def _controller() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
@@ -60,7 +65,7 @@ def sharing_cores() -> Iterator[None]:
     with _lock:
         if _users == 0:
             allowed = [library["num_threads"] for library in _controller().info()]
-            half = max(1, (os.cpu_count() or 1) // 2)
+            half = max(1, cores() // 2)
             _limit.enter_context(_controller().limit(limits=min([half, *allowed])))
         _users += 1
     try:

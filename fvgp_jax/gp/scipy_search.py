@@ -17,6 +17,7 @@ _BOUNDED = _CONSTRAINED | {"l-bfgs-b", "tnc", "nelder-mead", "powell"}
 _NO_GRADIENT = {"nelder-mead", "powell", "cobyla", "cobyqa"}
 _NEWTON = {"newton-cg", "dogleg", "trust-ncg", "trust-krylov", "trust-exact"}
 _SLACK = 1e-6  # by how much a constraint may be missed
+_LARGE = 1e15  # for a failed point: SciPy's line searches back away from it, but not from infinity
 
 
 @dataclass(frozen=True)
@@ -81,25 +82,24 @@ class ScipySearch:
 
     def __call__(self, loss: Any, limits: Limits, start: Array) -> Outcome:
         optimize = imported("scipy.optimize")
-        space, start, name = loss.space, limits.clip(start), str(self.method).lower()
+        space, start, name = loss.space, np.asarray(limits.clip(start)), str(self.method).lower()
         free = limits.lower < limits.upper
-        best, steps = Outcome(start, np.inf, Status.FAILED, 0), 0
+        best, lowest, steps = start, np.inf, 0
 
         def whole(entries: np.ndarray) -> np.ndarray:
             point = start.copy()
             point[free] = entries
-            return limits.clip(point)
+            return point.clip(limits.lower, limits.upper)
 
         def evaluate(entries: np.ndarray) -> tuple[float, np.ndarray]:
-            nonlocal best, steps
+            nonlocal best, lowest, steps
             point, steps = whole(entries), steps + 1
             value, gradient = on_host(loss.with_gradient(point))
-            if value < best.loss and all(c.holds(space.params(point)) for c in self.constraints):
-                best = best._replace(point=point, loss=value)
+            if value < lowest and all(c.holds(space.params(point)) for c in self.constraints):
+                best, lowest = point, float(value)
             outside = entries - point[free]  # a method without bounds is drawn back into them
-            # SciPy's line searches back away from a large value, but not from an infinite one.
-            value = min(float(value), 1e15) + outside @ outside
-            return value, np.where(outside == 0, gradient[free], 2 * outside)
+            penalised = min(float(value), _LARGE) + outside @ outside
+            return penalised, np.where(outside == 0, gradient[free], 2 * outside)
 
         def constraint(c: Constraint) -> Any:
             def jacobian(entries: np.ndarray) -> np.ndarray:
@@ -124,26 +124,12 @@ class ScipySearch:
             options["hess"] = lambda e: hessian(loss, limits, whole(e))[np.ix_(free, free)]
         if name in _BOUNDED or callable(self.method):
             options["bounds"] = optimize.Bounds(limits.lower[free], limits.upper[free])
+        options["constraints"] = [constraint(c) for c in self.constraints]
+        options["tol"] = min(float(limits.tolerance), _SLACK if self.constraints else np.inf)
+        options["options"] = {"maxfun" if name == "tnc" else "maxiter": int(limits.max_steps)}
         with sharing_cores():
-            evaluate(start[free])
-            success = (
-                not free.any()
-                or optimize.minimize(
-                    x0=start[free],
-                    method=self.method,
-                    constraints=[constraint(c) for c in self.constraints],
-                    tol=min(float(limits.tolerance), _SLACK)
-                    if self.constraints
-                    else float(limits.tolerance),
-                    options={"maxfun" if name == "tnc" else "maxiter": int(limits.max_steps)},
-                    **options,
-                ).success
-            )
-        status = (
-            Status.FAILED
-            if best.loss == np.inf
-            else Status.CONVERGED
-            if success
-            else Status.STALLED
-        )
-        return Outcome(best.point, np.asarray(best.loss), np.int32(status), np.int32(steps))
+            evaluate(x0 := start[free])
+            success = not x0.size or optimize.minimize(x0=x0, method=self.method, **options).success
+        status = Status.CONVERGED if success else Status.STALLED
+        status = Status.FAILED if lowest == np.inf else status
+        return Outcome(best, np.array(lowest), status.array, np.array(steps, np.int32))

@@ -24,13 +24,13 @@ from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.multistart import spread_starts
 from fvgp_jax.optimize.nuts import Plan
+from fvgp_jax.optimize.sampling import sample_loss
 from fvgp_jax.optimize.search import Limits, minimize
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.mcmc import sample_loss
-from fvgp_jax.training.objective import require_room
+from fvgp_jax.training.objective import explain_failure, require_room
 from fvgp_jax.training.overrides import overridden
 
 _EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
@@ -182,7 +182,9 @@ class Trainable(State):
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))
-            samples = sample_loss(options.key(), loss, False, plan, options.tolerance)
+            samples = sample_loss(
+                options.key(), loss, False, plan, explain_failure, options.tolerance
+            )
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
             starts = list(spread_starts(space, options.pop_size))

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.placement import replicated
 from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.tuning import CACHED_ENTRIES
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Search, minimize, running
-
-_CACHED_ENTRIES = 2**16  # of the covariance matrices that are worked on at once, on a CPU
 
 
 def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
@@ -21,7 +20,7 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
     @search.def_vmap
     def search_many(count: int, batched: PyTree, *args: PyTree) -> tuple[Outcome, Outcome]:
         outcomes = _minimize_many(optimizer, count, tuple(batched), replicated(args))
-        return outcomes, Outcome(True, True, True, True)
+        return outcomes, jax.tree.map(lambda _: True, outcomes)
 
     return search(loss, limits, start)
 
@@ -29,7 +28,7 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
 def _minimize_many(optimizer: Optimizer, count: int, batched: PyTree, args: PyTree) -> Outcome:
     """Step a few running members at a time; one that stops gives its slot to the next in line."""
 
-    def members(index: Array) -> PyTree:
+    def members(index: Array | int) -> PyTree:
         return jax.tree.map(lambda leaf, own: leaf[index] if own else leaf, args, batched)
 
     def first(i: Array) -> Search:
@@ -42,14 +41,12 @@ def _minimize_many(optimizer: Optimizer, count: int, batched: PyTree, args: PyTr
 
     slots = count
     if jax.default_backend() == "cpu":
-        slots = min(max(_CACHED_ENTRIES // members(0)[0].rows() ** 2, 1), count)
+        slots = min(max(CACHED_ENTRIES // members(0)[0].rows() ** 2, 1), count)
 
     def advance(searches: Search) -> Search:
         (index,) = jnp.nonzero(running(searches), size=slots, fill_value=count)
         stepped = jax.vmap(step)(index.clip(max=count - 1), take(searches, index))
         return jax.tree.map(lambda old, new: old.at[index].set(new, mode="drop"), searches, stepped)
 
-    end = jax.lax.while_loop(
-        lambda s: running(s).any(), advance, jax.vmap(first)(jnp.arange(count))
-    )
-    return Outcome(end.point, end.loss, end.status, end.steps)
+    searches = jax.vmap(first)(jnp.arange(count))
+    return jax.lax.while_loop(lambda s: running(s).any(), advance, searches).outcome

@@ -13,18 +13,24 @@ from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Outcome, Status
+from fvgp_jax.optimize.space import Space
 
 LocalSearch: TypeAlias = Callable[[Any, Limits, Array], Outcome]
+
+_MIN_CURVATURE = 1e-4  # so that a region ends, 100 units away, even along a flat direction
+_PLATEAU_RADIUS = 10  # a region that is longer than this is a plateau, such as "all noise"
+_SAME_LEVEL = 1e3  # times the tolerance: searches stop on a plateau at slightly different losses
+_MAX_BUMP = 1 - 1e-12  # keeps the deflated loss finite at the centre of a region
 
 
 class Found(NamedTuple):
     """Where a walker ended. Its region is (z - centre)ᵀ metric (z - centre) < 1."""
 
     outcome: Outcome
-    centre: np.ndarray
+    centre: Array
     metric: np.ndarray
     radius: float  # the longest half-axis of the region
-    gradient: np.ndarray  # in natural units, like the eigenvalues
+    gradient: Array  # in natural units, like the eigenvalues
     eigenvalues: np.ndarray
 
 
@@ -43,13 +49,13 @@ class Walk:
         outcome = on_host(self.local(_Deflated(self, known, stop), self.limits, start))
         space, point = self.loss.space, outcome.point
         value, gradient = on_host(self.loss.with_gradient(point))
-        if value < outcome.loss < np.inf:  # it came to rest against a wall, not at an optimum
-            outcome = outcome._replace(status=np.int32(Status.STALLED))
+        if value < outcome.loss < np.inf:  # it stopped on another optimum's bump
+            outcome = outcome._replace(status=Status.STALLED.array)
         curvature = hessian(self.loss, self.limits, point)
         if self.radius is None:
             frozen = np.diag(self.limits.lower == self.limits.upper)
             spectrum, axes = np.linalg.eigh(curvature + frozen)
-            spectrum = np.maximum(spectrum, 1e-4)
+            spectrum = np.maximum(spectrum, _MIN_CURVATURE)
             metric, radius = (axes * spectrum) @ axes.T, spectrum[0] ** -0.5
         else:
             metric, radius = np.eye(len(point)) / self.radius**2, self.radius
@@ -57,9 +63,11 @@ class Walk:
         natural = (curvature - np.diag(gradient * space.log * space.unit)) / np.outer(slope, slope)
         inner = (self.limits.lower < point) & (point < self.limits.upper)
         eigenvalues = np.linalg.eigvalsh(natural[np.ix_(inner, inner)])
-        return Found(outcome, self.place(point)[0], metric, radius, gradient / slope, eigenvalues)
+        return Found(
+            outcome, self.coordinates(point)[0], metric, radius, gradient / slope, eigenvalues
+        )
 
-    def place(self, point: Array) -> tuple[Array, Array]:
+    def coordinates(self, point: Array) -> tuple[Array, Array | float]:
         """The coordinates z in which regions are measured, and their slope in the point."""
         if self.radius is None:
             return point, 1.0
@@ -80,9 +88,9 @@ class Walk:
     def _same(self, found: Found, better: Found) -> bool:
         apart = found.centre - better.centre
         inside = min(apart @ better.metric @ apart, apart @ found.metric @ apart) < 1
-        # A plateau, such as "all noise", bends, so its points share only their value.
-        level = found.outcome.loss - better.outcome.loss < 1e3 * self.limits.tolerance
-        flat = self.radius is None and found.radius > 10
+        # A plateau may curve out of any ellipsoid, so its points are matched by their loss.
+        level = found.outcome.loss - better.outcome.loss < _SAME_LEVEL * self.limits.tolerance
+        flat = self.radius is None and found.radius > _PLATEAU_RADIUS
         return bool(inside or (level and flat))
 
 
@@ -98,7 +106,7 @@ class _Deflated:
     stop: threading.Event | None
 
     @property
-    def space(self) -> Any:
+    def space(self) -> Space:
         return self.walk.loss.space
 
     @cached_property
@@ -111,14 +119,14 @@ class _Deflated:
         if self.stop is not None and self.stop.is_set():
             raise CancelledError
         loss, gradient = on_host(self.walk.loss.with_gradient(point))
-        place, slope = self.walk.place(point)
+        z, slope = self.walk.coordinates(point)
         centres, metrics = self._regions
-        pulls = (metrics @ (place - centres)[..., None])[..., 0]
-        room = 1 - (pulls * (place - centres)).sum(axis=1)
-        if (room > 0).any():
-            pulls, room = pulls[room > 0], room[room > 0]
-            bumps = np.minimum(np.exp(1 - 1 / room), 1 - 1e-12)
+        half_slopes = (metrics @ (z - centres)[..., None])[..., 0]  # of d², in z
+        depths = 1 - (half_slopes * (z - centres)).sum(axis=1)  # 1 - d²
+        if (inside := depths > 0).any():
+            half_slopes, depths = half_slopes[inside], depths[inside]
+            bumps = np.minimum(np.exp(1 - 1 / depths), _MAX_BUMP)
             loss = (loss - np.log1p(-bumps).sum()).astype(point.dtype)
-            push = (2 * bumps / (1 - bumps) / room**2) @ pulls * slope
-            gradient = (gradient - push).astype(point.dtype)
+            repulsion = (2 * bumps / (1 - bumps) / depths**2) @ half_slopes * slope
+            gradient = (gradient - repulsion).astype(point.dtype)
         return loss, gradient

@@ -1,10 +1,9 @@
-"""`find_optima`: hybrid global deflated local search (HGDL), which lists distinct optima.
+"""Hybrid global deflated local search (HGDL; Noack and Funke, 2017), which lists distinct optima.
 
 Walkers search locally. Each optimum found is deflated, that is, walled off, and the next round
 of walkers starts from random points or from blends of the optima so far.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +16,8 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.progress import progress
+from fvgp_jax._base.threads import cores
+from fvgp_jax._base.tuning import THREADED_FROM
 from fvgp_jax.data.inputs import as_floats, require_count
 from fvgp_jax.optimize.deflation import Found, LocalSearch, Walk
 from fvgp_jax.optimize.evolution import scattered
@@ -27,8 +28,13 @@ from fvgp_jax.optimize.workers import map_unordered
 
 Restarts: TypeAlias = str | Callable[[np.ndarray, np.ndarray, np.ndarray, int], np.ndarray]
 
-_PATIENCE = 5  # rounds without a better optimum
-_CANDIDATES = 10  # points that are screened for each walker's start
+_PATIENCE = 5  # rounds without progress, after which the search ends
+_PROGRESS = 0.01  # in nats; a smaller gain is the same optimum, found more exactly
+_CANDIDATES = 10  # values that are screened for each start; a local search costs several times that
+_JITTER = (
+    0.3  # of a child of two optima; without it, the child of one optimum would be that optimum
+)
+_MIN_MUTATION = 0.2  # each child redraws a share of its entries, between this and all of them
 
 
 @dataclass(frozen=True)
@@ -71,10 +77,9 @@ class HGDL:
         require_memory(numbers, call, "Use fewer walkers, or a local or an evolutionary search.")
         rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
         walk = Walk(loss, limits, self.local, self.radius)
-        # On small data the steps are mostly Python, which threads would only slow down.
-        threads = 1 if loss.rows() < 300 else max(1, (os.cpu_count() or 1) // 2)
+        threads = 1 if loss.rows() < THREADED_FROM else max(1, cores() // 2)
         optima: list[Found] = []
-        record, since = np.inf, 0
+        record, record_round = np.inf, 0
         for number in range(self.rounds):
             starts = self._starts(rng, loss, limits, optima)
             if number == 0:
@@ -85,9 +90,9 @@ class HGDL:
                 ended[i] = found  # merged in a fixed order, so that timing changes no result
                 optima = walk.distinct([*known, *(ended[j] for j in sorted(ended))])
                 yield optima
-            if optima and optima[0].outcome.loss < record - 0.01:
-                record, since = optima[0].outcome.loss, number
-            if self.stop.is_set() or number - since >= _PATIENCE:
+            if optima and optima[0].outcome.loss < record - _PROGRESS:
+                record, record_round = float(optima[0].outcome.loss), number
+            if self.stop.is_set() or number - record_round >= _PATIENCE:
                 return
 
     def _starts(
@@ -99,13 +104,13 @@ class HGDL:
         if optima and callable(self.restarts):
             box = np.column_stack([space.low, space.high])
             chosen = as_floats(
-                self.restarts(space.flat(points), losses, box, self.walkers), "restarts"
+                self.restarts(np.asarray(space.flat(points)), losses, box, self.walkers), "restarts"
             )
             if chosen.shape != (self.walkers, shape[1]):
                 raise ValueError(
                     f"restarts returned shape {chosen.shape}, not {self.walkers, shape[1]}."
                 )
-            return np.array([space.point(row) for row in chosen.clip(space.low, space.high)])
+            return np.array([space.coordinates(row) for row in chosen.clip(space.low, space.high)])
         candidates = scattered(rng.uniform(size=(2, *shape)), limits)
         if optima and self.restarts == "genetic":
             fitness = 1 / np.arange(1, len(optima) + 1)
@@ -113,10 +118,10 @@ class HGDL:
                 rng.choice(len(optima), (2, shape[0]), p=fitness / fitness.sum())
             ]
             share = rng.uniform(size=shape)
-            children = share * mother + (1 - share) * father + 0.3 * rng.normal(size=shape)
-            mutated = rng.uniform(size=shape) < rng.uniform(0.2, 1, (shape[0], 1))
+            children = share * mother + (1 - share) * father + _JITTER * rng.normal(size=shape)
+            mutated = rng.uniform(size=shape) < rng.uniform(_MIN_MUTATION, 1, (shape[0], 1))
             candidates = np.where(mutated, candidates, limits.clip(children))
         # Values are cheap beside a local search, so each walker takes the best of several points.
-        groups = candidates.astype(limits.lower.dtype).reshape(_CANDIDATES, self.walkers, -1)
+        groups = np.asarray(candidates, limits.lower.dtype).reshape(_CANDIDATES, self.walkers, -1)
         values = np.nan_to_num([loss.at(group) for group in groups], nan=np.inf)
         return groups[values.argmin(axis=0), np.arange(self.walkers)]

@@ -32,17 +32,17 @@ def detached(loss: Loss) -> Loss:
 def attached(loss: Loss, limits: Limits, optimum: Array) -> Array:
     """`optimum`, (P,), as a differentiable function of what the loss and the box depend on."""
     at_lower, at_upper = optimum <= limits.lower, optimum >= limits.upper
-    wall = jnp.where(at_lower, limits.lower, jnp.where(at_upper, limits.upper, 0))
+    bound = jnp.where(at_lower, limits.lower, jnp.where(at_upper, limits.upper, 0))
 
-    def condition(point: Array) -> Array:
-        return jnp.where(at_lower | at_upper, point - wall, loss.with_gradient(point)[1])
+    def optimality(point: Array) -> Array:
+        return jnp.where(at_lower | at_upper, point - bound, loss.with_gradient(point)[1])
 
     def solve_linear(linear: Callable[[Array], Array], target: Array) -> Array:
         jacobian = jax.lax.map(linear, jnp.eye(len(optimum), dtype=optimum.dtype)).T
         # The pseudo-inverse leaves a parameter alone that the objective does not determine.
         return jnp.linalg.pinv(jacobian) @ target
 
-    return jax.lax.custom_root(condition, optimum, lambda _, point: point, solve_linear)
+    return jax.lax.custom_root(optimality, optimum, lambda _, point: point, solve_linear)
 
 
 def solve(method: Callable[..., Outcome], loss: Loss, limits: Limits, *args: Any) -> Outcome:

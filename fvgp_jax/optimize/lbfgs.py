@@ -1,39 +1,84 @@
 """L-BFGS in a box: optax supplies the curvature model; the bounds and the line search are here.
 
-Outside a transform this bookkeeping runs in NumPy, where it needs no compilation.
+The notation is that of Nocedal and Wright, "Numerical Optimization": s is a difference of
+positions, and y that of their gradients. Outside a transform only optax's part is compiled.
 """
 
 import contextlib
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.control import select
 from fvgp_jax._base.threads import imported, in_background
-from fvgp_jax.optimize.loss import Loss
-from fvgp_jax.optimize.search import Limits, Search
+from fvgp_jax._base.tuning import LBFGS_WIDTH
+from fvgp_jax.optimize.search import Differentiable, Limits, Search
 
-_NEAR_BOUND = 1e-3  # closer than this, go straight to the bound; creeping up on it jams a search
-_REACH = 2.0  # the longest step, unless the last one was long too
+_PAIRS = 10  # of s and y that are kept; twice as many would save only 2% of the evaluations
+_NEAR_BOUND = 1e-3  # entries this close go straight to the bound, so that steps do not shrink to 0
+_MAX_STEP = 1.0  # in any entry, or twice the last step: a longer leap may land on a plateau
+_DAMPING = 0.2  # Powell's value: the least share of the modelled curvature that a pair may show
+_BACKTRACK = 0.1, 0.5  # the usual limits of the factor by which a failed step is shortened
+_SHORT_STEP = (
+    1e-3  # over a shorter one, the trapezoid rule on the gradients gives the loss's change
+)
+_TRAPEZOID_ERROR = 0.05  # relative; a smaller mismatch may be a stiff direction, and not rounding
+_NEGLIGIBLE = 1e-2  # times the tolerance: backtracking ends when a step can gain no more
+_ROUNDING_MARGIN = 100  # times the rounding error, of which one sample may be far too low
+_MAX_GRADIENT = 1e3  # times the tolerance; if it is steeper, a small predicted gain is not trusted
 
 
 class _Curvature(NamedTuple):
-    """optax's memory: the last steps, and how the gradient changed over each."""
+    """A model of the inverse Hessian: a diagonal, (P,), corrected by pairs of s and y.
 
-    count: Array
-    moves: Array
-    turns: Array
-    weights: Array
+    The pairs, (M, P), are oldest first, and scaled so that s · y = 1. Unused rows are 0.
+    """
+
+    position_differences: Array
+    gradient_differences: Array
+    diagonal: Array
 
     @staticmethod
-    def unknown(like: np.ndarray) -> "_Curvature":
-        pairs = np.zeros((np.clip(2 * len(like), 8, 20), len(like)), like.dtype)
-        return _Curvature(np.int32(0), pairs, pairs, np.zeros(len(pairs), like.dtype))
+    def without_pairs(diagonal: Array) -> "_Curvature":
+        pairs = np.zeros((_PAIRS, len(diagonal)), diagonal.dtype)
+        return _Curvature(pairs, pairs, diagonal)
+
+    @property
+    def has_pairs(self) -> Array:
+        return namespace(self.position_differences).any(self.position_differences[-1])
+
+    def updated(self, s: Array, y: Array) -> "_Curvature":
+        """With one more pair. The diagonal is NaN unless s · y > 0.
+
+        It follows the diagonal of the BFGS update (Gilbert and Lemaréchal, 1989), which saves a
+        fifth of the evaluations that a multiple of the identity needs.
+        """
+        xp = namespace(s, y)
+        scale = xp.sqrt((s * y).sum())
+        s, y = s / scale, y / scale
+        hessian = (y * y * self.diagonal).sum() / self.diagonal
+        along = s * s * hessian
+        diagonal = 1 / (hessian * (1 - along / along.sum()) + y * y)
+        return _Curvature(
+            xp.concatenate([self.position_differences[1:], s[None]]),
+            xp.concatenate([self.gradient_differences[1:], y[None]]),
+            diagonal / (y * y * diagonal).sum(),
+        )
+
+    def times(self, gradient: Array) -> Array:
+        """The model applied to a gradient, by optax, in coordinates where the diagonal is 1."""
+        xp, root = namespace(self.diagonal, gradient), self.diagonal[None] ** 0.5
+        s, y = self.position_differences / root, self.gradient_differences * root
+        rows = xp.concatenate([s, y, gradient[None] * root])
+        if xp is not np:
+            return root[0] * _two_loop(rows)
+        padded = _zero_rows(gradient)
+        padded[:, : len(gradient)] = rows
+        return root[0] * np.asarray(_two_loop(padded))[: len(gradient)]
 
 
 class _Line(NamedTuple):
@@ -42,7 +87,8 @@ class _Line(NamedTuple):
     curvature: _Curvature
     direction: Array
     length: Array
-    promised: Array  # the gain that the curvature model expects of a full step
+    predicted_gain: Array  # of a full step, by the curvature model
+    rounding_error: Array  # of the loss, as last seen
 
 
 @dataclass(frozen=True)
@@ -54,102 +100,107 @@ class LBFGS:
     @staticmethod
     def continuing(search: Search, factor: float) -> "LBFGS":
         """For a loss that is about `factor` times the one searched before."""
-        count, moves, turns, weights = on_host(search.memory[0].curvature)
-        return LBFGS(_Curvature(count, moves, turns * factor, weights / factor))
+        s, y, diagonal = search.state.curvature
+        return LBFGS(_Curvature(s / factor**0.5, y * factor**0.5, diagonal / factor))
 
     def start(self, point: Array) -> Search:
-        zeros, one = np.zeros(point.shape, point.dtype), np.ones((), point.dtype)
-        return Search.at(
-            point, (_Line(self.known or _Curvature.unknown(zeros), zeros, one, one), 0 * one)
-        )
+        zeros, zero = np.zeros(point.shape, point.dtype), np.zeros((), point.dtype)
+        curvature = self.known or _Curvature.without_pairs(zeros + 1)
+        return Search.at(point, _Line(curvature, zeros, zero, zero, zero))
 
-    def step(self, loss: Loss, limits: Limits, search: Search) -> Search:
-        with _compiling(search.point):
+    def step(self, loss: Differentiable, limits: Limits, search: Search) -> Search:
+        with compiling(search.trial):
             value, gradient = on_host(loss.with_gradient(search.trial))
         with np.errstate(all="ignore"):  # failed trials are infinite, and are never selected
-            return advance(search, value, gradient, limits)
+            return _advance(search, value, gradient, limits)
 
 
-def advance(search: Search, loss: Array, gradient: Array, limits: Limits) -> Search:
+def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Search:
     """Take in the loss and gradient at the trial point, and choose the next one."""
-    xp = namespace(loss)
-    new, better = search.having_seen(loss, gradient)
-    (line, rounding), move = search.memory, search.trial - search.point
-    slope, change = search.gradient @ move, loss - search.loss
+    xp, tolerance, line = namespace(loss), limits.tolerance, old.state
+    new, better = old.having_seen(loss, gradient)
+    step, change = old.trial - old.point, loss - old.loss
+    slope, end_slope = (old.gradient * step).sum(), (gradient * step).sum()
 
-    # Over a short move the gradients fix the change. If it is far off, the loss's rounding rules.
-    excess = abs(change - (slope + gradient @ move) / 2)
-    short = (abs(move).max(initial=0) < 1e-3) & xp.isfinite(excess)
-    excess = excess * (excess > 0.05 * (abs(slope) + abs(gradient @ move)))
-    rounding = xp.where(short, xp.maximum(excess, rounding / 2), rounding)
-    overshot = (gradient @ move > 0) & (excess == 0)  # a sharp optimum: a shorter step will gain
-    exhausted = ~better & ~overshot & (abs(slope) < 1e-2 * limits.tolerance + rounding)
-    at_noise_floor = exhausted & (line.promised < 10 * limits.tolerance + 100 * rounding)
-    stalled = exhausted & (on_host(line.curvature.count) <= 1)  # else forget, and try again
+    # With little noise, or in float32, rounding in the loss can exceed the tolerance. Measure it.
+    mismatch = xp.abs(change - (slope + end_slope) / 2)
+    is_rounding = mismatch > _TRAPEZOID_ERROR * (xp.abs(slope) + xp.abs(end_slope))
+    short = (xp.abs(step).max(initial=0) < _SHORT_STEP) & xp.isfinite(mismatch)
+    rounding = xp.where(short, mismatch * is_rounding, line.rounding_error)
 
-    shrink = xp.fmin(xp.fmax(slope / (2 * (slope - change)), 0.1), 0.5)  # a parabola's minimum
-    shorter = line._replace(length=line.length * shrink)
-    line = select(better | exhausted, _new_line(new, search, limits), shorter)
+    # A line that has nothing left to gain is given up for steepest descent, unless it was that.
+    exhausted = ~better & (xp.abs(slope) < _NEGLIGIBLE * tolerance + rounding)
+    stalled = exhausted & ~line.curvature.has_pairs
+    converged = exhausted & (line.predicted_gain < tolerance + _ROUNDING_MARGIN * rounding)
+
+    # Backtrack to the minimum of the cubic through both ends (Nocedal and Wright, section 3.5).
+    d1 = slope + end_slope - 3 * change
+    d2 = xp.sqrt(d1 * d1 - slope * end_slope)
+    factor = 1 - (end_slope + d2 - d1) / (end_slope - slope + 2 * d2)
+    length = line.length * xp.fmin(xp.fmax(factor, _BACKTRACK[0]), _BACKTRACK[1])
+    line = select(better | exhausted, _new_line(new, old, limits), line._replace(length=length))
 
     steepness = limits.steepness(new.point, new.gradient)
-    settled = better & (-change < limits.tolerance) & (line.promised < limits.tolerance)
-    converged = (steepness <= limits.tolerance) | (settled & (steepness < 1e3 * limits.tolerance))
+    trusted = better & line.curvature.has_pairs & (steepness < _MAX_GRADIENT * tolerance)
+    converged |= (steepness <= tolerance) | (trusted & (line.predicted_gain < tolerance))
     trial = limits.clip(new.point + line.length * line.direction)
-    new = new._replace(trial=trial, memory=(line, rounding))
-    return new.judged(limits, converged | at_noise_floor, stalled)
+    new = new._replace(trial=trial, state=line._replace(rounding_error=rounding))
+    return new.with_status(limits, converged, stalled)
 
 
 def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
-    xp, point, gradient = namespace(new.point, new.gradient), new.point, new.gradient
-    last: _Line = old.memory[0]
-    wall = xp.where(gradient > 0, limits.lower, limits.upper)
-    free = abs(wall - point) > _NEAR_BOUND
+    """A projected quasi-Newton step (Bertsekas, 1982) from the best point."""
+    xp, point, gradient, last = namespace(new.loss), new.point, new.gradient, old.state
+    to_bound = xp.where(gradient > 0, limits.lower, limits.upper) - point
+    free = xp.abs(to_bound) > _NEAR_BOUND
+    projected = free * gradient
 
-    # Powell's damping keeps the curvature positive; where it is not, steps grow fivefold.
-    move = free * (point - old.point)
-    turn = (move != 0) * (gradient - old.gradient)
-    expected = (move != 0) * (-last.length * old.gradient)
-    seen, modelled = move @ turn, move @ expected
-    share = xp.where(seen < 0.2 * modelled, 0.8 * modelled / (modelled - seen), 1)
-    turn = share * turn + (1 - share) * expected
-    scaled, curvature = _precondition(last.curvature, move, turn, free * gradient, old.steps == 0)
+    # Powell's damping (Nocedal and Wright, section 18.3) keeps s · y positive.
+    s = free * (point - old.point)
+    y, modelled_y = gradient - old.gradient, -last.length * old.gradient
+    seen, modelled = (s * y).sum(), (s * modelled_y).sum()
+    share = xp.where(seen < _DAMPING * modelled, (1 - _DAMPING) * modelled / (modelled - seen), 1)
+    learned = last.curvature.updated(s, (s != 0) * (share * y + (1 - share) * modelled_y))
 
-    direction = xp.where(free, -on_host(scaled), xp.where(gradient == 0, 0, wall - point))
-    direction = xp.where(limits.clip(point + direction) == point, 0, direction)
-    reach = xp.maximum(_REACH, 2 * abs(move).max(initial=0))
-    length = xp.minimum(1, reach / abs(direction).max(initial=0))
-    return _Line(curvature, direction, length, -gradient @ direction / 2)
+    # Without a usable pair, restart with a step of at most unit length. A first point has none.
+    unit = xp.ones_like(point) / xp.maximum(1, xp.sqrt((projected * projected).sum()))
+    inherited = (old.steps == 0) & last.curvature.has_pairs
+    restarted = select(inherited, last.curvature, _Curvature.without_pairs(unit))
+    curvature = select(xp.isfinite(xp.log(learned.diagonal)).all(), learned, restarted)
+
+    direction = xp.where(free, -curvature.times(projected), xp.where(gradient == 0, 0, to_bound))
+    longest = xp.maximum(_MAX_STEP, 2 * xp.abs(s).max(initial=0))
+    length = xp.minimum(1, longest / xp.abs(direction).max(initial=0))
+    return _Line(
+        curvature, direction, length, -(gradient * direction).sum() / 2, last.rounding_error
+    )
 
 
 @jax.jit
-def _precondition(
-    curvature: _Curvature, move: Array, turn: Array, gradient: Array, first: Array
-) -> tuple[Array, _Curvature]:
-    """Learn a pair, or forget all if it is unusable; then apply the inverse Hessian's model."""
+def _two_loop(rows: Array) -> Array:
+    """optax's two-loop recursion. The rows are all s, all y, and the gradient."""
     optax = imported("optax")
+    s, y, gradient = rows[:_PAIRS], rows[_PAIRS:-1], rows[-1]
+    # optax forms the newest pair from the differences to its stored point and gradient.
+    weights = jax.numpy.ones(_PAIRS, rows.dtype)
+    state = optax.ScaleByLBFGSState(np.int32(_PAIRS), -s[-1], gradient - y[-1], s, y, weights)
+    model = optax.scale_by_lbfgs(_PAIRS, scale_init_precond=False)
+    return model.update(gradient, state, np.zeros(gradient.shape, rows.dtype))[0]
 
-    # The first point has no pair of its own. It learns the last known one again, if there is one.
-    last = jax.tree.map(lambda a: a[(curvature.count - 2) % len(curvature.moves)], curvature[1:3])
-    move, turn = select(first, last, (move, turn))
-    curvature = curvature._replace(count=curvature.count - first)
-    count, *pairs = (jnp.where(move @ turn > 0, part, 0) for part in curvature)
-    # optax forms the pair from the differences to its stored point and gradient.
-    state: Any = optax.ScaleByLBFGSState(count, -move, gradient - turn, *pairs)
-    scaled, state = optax.scale_by_lbfgs(len(curvature.moves)).update(
-        gradient, state, jnp.zeros_like(move)
-    )
-    return scaled, _Curvature(state.count, *state[3:])
+
+def _zero_rows(point: Array) -> np.ndarray:
+    """An argument of `_two_loop`, so wide that one compilation serves most models."""
+    return np.zeros((2 * _PAIRS + 1, max(len(point), LBFGS_WIDTH)), point.dtype)
 
 
 _compiled: set[tuple[int, np.dtype]] = set()
 
 
-def _compiling(point: Array) -> contextlib.AbstractContextManager[None]:
-    """The first time, compile optax's part on another core, while the likelihood is compiled."""
-    if (len(point), point.dtype) in _compiled or is_traced(point):
+def compiling(point: Array) -> contextlib.AbstractContextManager[None]:
+    """The first time for such points, compile optax's part on another core during the block."""
+    kind = max(len(point), LBFGS_WIDTH), point.dtype
+    if kind in _compiled or is_traced(point):
         return contextlib.nullcontext()
     imported("optax")
-    _compiled.add((len(point), point.dtype))
-    zeros = np.zeros(point.shape, point.dtype)
-    arguments = _Curvature.unknown(zeros), zeros, zeros, zeros, np.True_
-    return in_background(partial(_precondition, *arguments))
+    _compiled.add(kind)
+    return in_background(partial(_two_loop, _zero_rows(point)))

@@ -15,9 +15,17 @@ from fvgp_jax._base.control import select
 from fvgp_jax._base.devices import Devices, shard_rows
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.threads import imported, sharing_cores
+from fvgp_jax._base.tuning import NUTS_BURST
 from fvgp_jax.data.inputs import GENERATOR, require_count
 
-_BURST = 10
+_FIRST_STEP_SIZE = 0.5  # about right for a standard normal
+_LAPLACE_DRAWS = (
+    30.0  # what the Laplace approximation counts as: a window is too short to replace it
+)
+_MAX_DOUBLINGS = (
+    8  # of a trajectory; blackjax's 10 would spend 1,024 gradients on a draw on a ridge
+)
+_AT_MODE = 1e-6  # a start this close to the mode is not moved closer
 
 
 @dataclass(frozen=True)
@@ -54,13 +62,12 @@ class _Stage(NamedTuple):
     window_ends: Array
 
 
-def _adapters(target: Array = 0.8) -> tuple[Any, Any]:
+def _adapters(target: Array | float = Plan.target_acceptance) -> tuple[Any, Any]:
+    """blackjax's (init, update, final) for the step size, and for a dense mass matrix."""
     mass_matrix = imported("blackjax.adaptation.mass_matrix")
     step_size = imported("blackjax.adaptation.step_size")
-    # A window is too short to replace the Laplace approximation, so that counts as 30 draws.
-    return step_size.dual_averaging_adaptation(target), mass_matrix.mass_matrix_adaptation(
-        False, 30.0
-    )
+    dense = mass_matrix.mass_matrix_adaptation(False, _LAPLACE_DRAWS)
+    return step_size.dual_averaging_adaptation(target), dense
 
 
 def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
@@ -69,7 +76,7 @@ def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
     `density` is a pytree that maps a position, (n,), to its log density; its `centre` is (n,).
     """
     chains, draws, warmup, devices = plan.chains, plan.draws, plan.warmup, plan.devices
-    stages = _schedule(warmup, -(-(warmup + draws) // _BURST) * _BURST)
+    stages = _schedule(warmup, -(-(warmup + draws) // NUTS_BURST) * NUTS_BURST)
     keys = jax.random.key_data(jax.random.split(key, chains))
     state = _each_chain(_start, devices, (keys,), density)
 
@@ -82,10 +89,10 @@ def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
         return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
     bursts = []
     with sharing_cores(), progress(len(stages.number), "sampling") as bar:
-        for burst in zip(*(part.reshape(-1, _BURST) for part in stages), strict=True):
+        for burst in zip(*(part.reshape(-1, NUTS_BURST) for part in stages), strict=True):
             state, steps = on_host(advance(on_host(state), _Stage(*burst)))
             bursts.append(steps)
-            bar.update(_BURST)
+            bar.update(NUTS_BURST)
     return jax.tree.map(
         lambda *parts: np.concatenate(parts, axis=1)[:, warmup : warmup + draws], *bursts
     )
@@ -93,9 +100,9 @@ def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
 
 @jax.jit(static_argnums=(0, 1))
 def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> Any:
-    def in_turn(
-        chains: Any, *shared: Any
-    ) -> Any:  # under vmap, all would wait for the deepest tree
+    """One after another on each device: under vmap, all would wait for the deepest tree."""
+
+    def in_turn(chains: Any, *shared: Any) -> Any:
         return jax.lax.map(
             lambda c: function(jax.random.wrap_key_data(c[0], impl=GENERATOR), *c[1:], *shared),
             chains,
@@ -106,7 +113,7 @@ def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> A
 
 def _schedule(warmup: int, total: int) -> _Stage:
     build_schedule = imported("blackjax.adaptation.staged_adaptation").build_schedule
-    # Short buffers: the chains start in the bulk, with a fair mass matrix.
+    # Stan's windows, with shorter buffers: the chains start in the bulk, with a fair mass matrix.
     with jax.ensure_compile_time_eval():
         windows = np.asarray(build_schedule(warmup, warmup // 10, warmup // 5, warmup // 5), bool)
     collecting, window_ends = np.pad(windows, ((0, total - warmup), (0, 0))).T
@@ -118,17 +125,18 @@ def _start(key: Array, density: Any) -> _Chain:
     (start_step_size, _, _), (start_mass, _, _) = _adapters()
     position = jax.random.normal(key, density.centre.shape, density.centre.dtype)
 
-    def nearer(state: Any) -> Any:  # to the mode, which is known to have a density
+    # Halve the distance to the mode until the density is finite, as it is known to be there.
+    def nearer(state: Any) -> Any:
         return blackjax.nuts.init(state.position / 2, density)
 
     def unusable(state: Any) -> Array:
-        return ~jnp.isfinite(state.logdensity) & (jnp.abs(state.position).max() > 1e-6)
+        return ~jnp.isfinite(state.logdensity) & (jnp.abs(state.position).max() > _AT_MODE)
 
     unseen = blackjax.mcmc.hmc.HMCState(
         2 * position, -jnp.inf * jnp.ones_like(position[0]), position
     )
     state = jax.lax.while_loop(unusable, nearer, unseen)
-    chain = _Chain(state, start_step_size(0.5), start_mass(len(position)))
+    chain = _Chain(state, start_step_size(_FIRST_STEP_SIZE), start_mass(len(position)))
     return jax.tree.map(
         lambda a: jnp.asarray(a, position.dtype if jnp.result_type(a).kind == "f" else np.int32),
         chain,
@@ -152,16 +160,14 @@ def _advance(
             density,
             step_size,
             mass.inverse_mass_matrix,
-            8,
+            _MAX_DOUBLINGS,
         )
         tuning = select(stage.warming, tune_step_size(tuning, info.acceptance_rate), tuning)
         mass = select(stage.collecting, collect(mass, state.position), mass)
         restarted = start_step_size(final_step_size(tuning)), new_mass(mass)
         new = _Chain(state, *select(stage.window_ends, restarted, (tuning, mass)))
-        return jax.tree.map(lambda a, old: a.astype(old.dtype), new, chain), (
-            state.position,
-            info.is_divergent,
-        )
+        new = jax.tree.map(lambda a, old: a.astype(old.dtype), new, chain)
+        return new, (state.position, info.is_divergent)
 
     with jax.numpy_rank_promotion("allow"):
         return jax.lax.scan(step, chain, stages)

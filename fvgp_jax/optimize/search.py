@@ -4,7 +4,7 @@ With no inner loop for the line search, members of a batch never wait for each o
 """
 
 import enum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -13,7 +13,6 @@ from fvgp_jax._base.control import select, while_loop
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.inputs import require_count
-from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.space import Space
 
 
@@ -36,6 +35,11 @@ class Status(enum.IntEnum):
             "the objective or its gradient is not finite at the start",
         )[self]
 
+    @property
+    def array(self) -> np.ndarray:
+        """As a search holds it."""
+        return np.array(self.value, np.int32)
+
 
 class Limits(NamedTuple):
     """The box to search, (P,) each, and when to stop."""
@@ -50,17 +54,18 @@ class Limits(NamedTuple):
         """Checked stopping rules, with the box of a space."""
         if not tolerance > 0:
             raise ValueError(f"tolerance must be above zero, not {tolerance!r}.")
-        steps = np.int32(min(require_count(max_steps, "max_steps"), 2**31 - 1))
+        steps = np.array(min(require_count(max_steps, "max_steps"), 2**31 - 1), np.int32)
         lower, upper = on_host((space.lower, space.upper))
         return Limits(lower, upper, np.asarray(tolerance, lower.dtype), steps)
 
     def clip(self, point: Array) -> Array:
-        xp = namespace((self.lower, point))
+        xp = namespace(self.lower, self.upper, point)
         return xp.minimum(xp.maximum(point, self.lower), self.upper)
 
     def steepness(self, point: Array, gradient: Array) -> Array:
         """The largest entry of the gradient, as far as the box leaves room to follow it."""
-        return abs(self.clip(point - gradient) - point).max(initial=0)
+        step = self.clip(point - gradient) - point
+        return namespace(step).abs(step).max(initial=0)
 
 
 class Search(NamedTuple):
@@ -72,30 +77,35 @@ class Search(NamedTuple):
     trial: Array
     steps: Array
     status: Array
-    memory: PyTree  # the optimiser's own
+    state: PyTree  # the optimiser's own
 
     @staticmethod
-    def at(point: Array, memory: PyTree) -> "Search":
-        loss, zero = np.full((), np.inf, point.dtype), np.int32(0)
-        return Search(point, loss, np.zeros(point.shape, point.dtype), point, zero, zero, memory)
+    def at(point: Array, state: PyTree) -> "Search":
+        loss, gradient = np.full((), np.inf, point.dtype), np.zeros(point.shape, point.dtype)
+        steps = np.zeros((), np.int32)
+        return Search(point, loss, gradient, point, steps, Status.RUNNING.array, state)
+
+    @property
+    def outcome(self) -> "Outcome":
+        return Outcome(self.point, self.loss, self.status, self.steps)
 
     def having_seen(self, loss: Array, gradient: Array) -> tuple["Search", Array]:
         """The search after evaluating the trial point, and whether that point is the new best."""
         xp = namespace(loss)
         better = (loss < self.loss) & xp.isfinite(loss) & xp.isfinite(gradient).all()
-        best = select(better, (self.trial, loss, gradient), self[:3])
-        return Search(*best, self.trial, self.steps + 1, self.status, self.memory), better
+        best = select(better, (self.trial, loss, gradient), (self.point, self.loss, self.gradient))
+        return Search(*best, self.trial, self.steps + 1, self.status, self.state), better
 
-    def judged(self, limits: Limits, converged: Array, stalled: Array = False) -> "Search":
-        """The search with its status set."""
-        status = np.int32(Status.RUNNING)
+    def with_status(self, limits: Limits, converged: Array, stalled: Array | bool) -> "Search":
+        """The search with its status set. Of several reasons to stop, the last here counts."""
+        status: Array = self.status
         for reason, applies in (
             (Status.MAX_STEPS, self.steps >= limits.max_steps),
             (Status.STALLED, stalled),
             (Status.CONVERGED, converged),
             (Status.FAILED, self.loss == np.inf),
         ):
-            status = select(applies, np.int32(reason), status)
+            status = select(applies, reason.array, status)
         return self._replace(status=status)
 
 
@@ -108,15 +118,24 @@ class Outcome(NamedTuple):
     steps: Array
 
 
-class Optimizer(Protocol):
+class Differentiable(Protocol):
+    """All that L-BFGS needs of a loss."""
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]: ...
+
+
+L = TypeVar("L", bound=Differentiable, contravariant=True)
+
+
+class Optimizer(Protocol[L]):
     """A hashable rule for choosing trial points."""
 
     def start(self, point: Array) -> Search: ...
 
-    def step(self, loss: Loss, limits: Limits, search: Search) -> Search: ...
+    def step(self, loss: L, limits: Limits, search: Search) -> Search: ...
 
 
-def run(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Search:
+def run(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Search:
     """Step from `start`, (P,), until the search stops."""
     with sharing_cores(), progress(None, "training", shown=not is_traced(loss)) as bar:
 
@@ -127,11 +146,10 @@ def run(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Searc
         return while_loop(running, step, optimizer.start(limits.clip(start)))
 
 
-def minimize(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
+def minimize(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Outcome:
     """Where `run` ends."""
-    search = run(optimizer, loss, limits, start)
-    return Outcome(search.point, search.loss, search.status, search.steps)
+    return run(optimizer, loss, limits, start).outcome
 
 
 def running(search: Search) -> Array:
-    return on_host(search.status) == Status.RUNNING
+    return on_host(search.status) == Status.RUNNING.value

@@ -55,8 +55,8 @@ class Space:
         xp = namespace(self, point)
         move = self.unit * point
         values = xp.where(self.log, self.start * xp.exp(self.log * move), self.start + move)
-        rounding = xp.clip(values, self.low, self.high) - values
-        return values + (rounding if xp is np else jax.lax.stop_gradient(rounding))
+        clipped = xp.minimum(xp.maximum(values, self.low), self.high)  # only by a rounding error
+        return clipped if xp is np else values + jax.lax.stop_gradient(clipped - values)
 
     def slope(self, point: Array) -> Array:
         """The derivative of each parameter in its coordinate, (P,)."""
@@ -89,6 +89,10 @@ class Space:
         """The inverse of `params`, (P,)."""
         xp = namespace(self, params)
         values = xp.concatenate([self.start[:0], *map(xp.ravel, jax.tree.leaves(params))])
+        return self.coordinates(values)
+
+    def coordinates(self, values: Array) -> Array:
+        """The inverse of `flat`: (P,) to (P,)."""
         return _coordinate(values, self.start, self.unit, self.log)
 
 
