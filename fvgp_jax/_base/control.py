@@ -20,13 +20,15 @@ def select(condition: Array | bool, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def while_loop(running: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop` under a transform, and a Python loop over compiled steps outside one.
+def while_loop(
+    running: Callable[[T], Array], step: Callable[[T], T], state: T, *, traced: bool
+) -> T:
+    """One compiled loop if `traced`, else a Python loop for as long as the state is concrete.
 
-    Outside, Ctrl-C works between steps, and the parts of a step are compiled separately, so
+    In Python, Ctrl-C works between steps, and the parts of a step are compiled separately, so
     that a part which does not depend on the data's size is compiled once for all sizes.
     """
-    while not is_traced(keep_going := running(state)):
+    while not traced and not is_traced(keep_going := running(state)):
         if not keep_going:
             return state
         state = step(state)

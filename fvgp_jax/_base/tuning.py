@@ -17,3 +17,7 @@ NUTS_BURST = 10
 
 # From this many points, NUTS runs on unpadded data: its many steps then outweigh a compilation.
 UNPADDED_FROM = 161
+
+# On a CPU, searches of up to this many points step side by side, which at 12 points is three times
+# as fast. Larger ones run as fast one after another, and that compiles in two thirds of the time.
+VECTORISED_UP_TO = 40

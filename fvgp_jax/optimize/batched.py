@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.placement import replicated
 from fvgp_jax._base.pytrees import take
-from fvgp_jax._base.tuning import CACHED_ENTRIES
+from fvgp_jax._base.tuning import CACHED_ENTRIES, VECTORISED_UP_TO
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Search, minimize, running
 
@@ -26,7 +26,10 @@ def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: 
 
 
 def _minimize_many(optimizer: Optimizer, count: int, batched: PyTree, args: PyTree) -> Outcome:
-    """Step a few running members at a time; one that stops gives its slot to the next in line."""
+    """Step a few running members at a time; one that stops gives its slot to the next in line.
+
+    On a CPU, members that are not small are searched one after another.
+    """
 
     def members(index: Array | int) -> PyTree:
         return jax.tree.map(lambda leaf, own: leaf[index] if own else leaf, args, batched)
@@ -41,7 +44,12 @@ def _minimize_many(optimizer: Optimizer, count: int, batched: PyTree, args: PyTr
 
     slots = count
     if jax.default_backend() == "cpu":
-        slots = min(max(CACHED_ENTRIES // members(0)[0].rows() ** 2, 1), count)
+        rows = members(0)[0].rows()
+        if rows > VECTORISED_UP_TO:
+            return jax.lax.map(
+                lambda i: minimize_batchable(optimizer, *members(i)), jnp.arange(count)
+            )
+        slots = min(CACHED_ENTRIES // rows**2, count)
 
     def advance(searches: Search) -> Search:
         (index,) = jnp.nonzero(running(searches), size=slots, fill_value=count)

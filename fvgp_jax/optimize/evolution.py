@@ -76,9 +76,13 @@ class Evolution:
         seed, zero = on_host(jax.random.key_data(key)), np.zeros((), np.int32)
         losses = np.full(self.size, np.inf, origin.dtype)
         first = _Population(np.tile(origin, (self.size, 1)), losses, zero, losses[0], zero)
-        bar_shown = progress(None, "evolving", shown=not is_traced(loss))
-        with sharing_cores(), compiling(limits.lower), bar_shown as bar:
-            last = while_loop(running, breed, first)
+        traced = is_traced(loss, key)
+        with (
+            sharing_cores(),
+            compiling(limits.lower),
+            progress(None, "evolving", shown=not traced) as bar,
+        ):
+            last = while_loop(running, breed, first, traced=traced)
         fittest = last.points[last.losses.argsort()[:_POLISHED]]
         best = BestOf(LBFGS())(loss, limits, namespace(last).concatenate([origin[None], fittest]))
         return best._replace(steps=best.steps + last.generation * self.size)

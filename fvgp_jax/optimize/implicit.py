@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.arrays import Array, PyTree, is_traced
 from fvgp_jax._base.closures import hoist
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax.optimize.loss import Loss
@@ -16,39 +16,17 @@ from fvgp_jax.optimize.search import Limits, Outcome
 
 @pytree
 class _Detached(Loss):
-    """Its objective is the loss itself, as a function of the point."""
+    """A loss that closes over nothing. Its objective is the loss itself, of the point."""
 
     def __call__(self, point: Array) -> Array:
         return self.objective(point)
 
 
-def detached(loss: Loss) -> Loss:
-    """The same loss, with no derivative flowing to anything that it holds or closes over."""
-    closed, values = hoist(loss, loss.space.lower)
-    values, space = jax.lax.stop_gradient((values, loss.space))
-    return _Detached(jax.tree_util.Partial(closed, values), space)
-
-
-def attached(loss: Loss, limits: Limits, optimum: Array) -> Array:
-    """`optimum`, (P,), as a differentiable function of what the loss and the box depend on."""
-    at_lower, at_upper = optimum <= limits.lower, optimum >= limits.upper
-    bound = jnp.where(at_lower, limits.lower, jnp.where(at_upper, limits.upper, 0))
-
-    def optimality(point: Array) -> Array:
-        return jnp.where(at_lower | at_upper, point - bound, loss.with_gradient(point)[1])
-
-    def solve_linear(linear: Callable[[Array], Array], target: Array) -> Array:
-        jacobian = jax.lax.map(linear, jnp.eye(len(optimum), dtype=optimum.dtype)).T
-        # The pseudo-inverse leaves a parameter alone that the objective does not determine.
-        return jnp.linalg.pinv(jacobian) @ target
-
-    return jax.lax.custom_root(optimality, optimum, lambda _, point: point, solve_linear)
-
-
 def solve(method: Callable[..., Outcome], loss: Loss, limits: Limits, *args: Any) -> Outcome:
-    """`method(loss, limits, *args)`; under a transform, compiled whole and differentiable.
+    """`method(loss, limits, *args)`; under a transform, compiled whole.
 
-    `method` must be hashable, and equal for equal settings.
+    The outcome's point and loss are differentiable. `method` must be hashable, and
+    equal for equal settings.
     """
     if loss.is_traced() or is_traced(args):
         return _solve_traced(method, loss, limits, *args)
@@ -59,5 +37,42 @@ def solve(method: Callable[..., Outcome], loss: Loss, limits: Limits, *args: Any
 def _solve_traced(
     method: Callable[..., Outcome], loss: Loss, limits: Limits, *args: Any
 ) -> Outcome:
-    outcome = method(detached(loss), *jax.lax.stop_gradient((limits, *args)))
-    return outcome._replace(point=attached(loss, limits, outcome.point))
+    closed, values = hoist(loss, loss.space.lower)
+    constants, space, box, args = jax.lax.stop_gradient((values, loss.space, limits, args))
+    outcome = method(_Detached(jax.tree_util.Partial(closed, constants), space), box, *args)
+    inputs = values, limits.lower, limits.upper
+    point, value = _attached(closed, inputs, outcome.point, outcome.loss)
+    return outcome._replace(point=point, loss=value)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _attached(
+    closed: Callable[..., Array], inputs: PyTree, optimum: Array, value: Array
+) -> tuple[Array, Array]:
+    """The optimum and its loss, as functions of the box and of what the loss closes over.
+
+    Unlike `lax.custom_root`, it traces and evaluates nothing unless it is differentiated.
+    """
+    return optimum, value
+
+
+@_attached.defjvp
+def _attached_jvp(closed: Callable[..., Array], primals: PyTree, tangents: PyTree) -> PyTree:
+    (inputs, *_), (optimum, value) = primals, _attached(closed, *primals)
+
+    def optimality(inputs: PyTree, point: Array) -> tuple[Array, Array, Array]:
+        """What is 0 at the optimum, then the loss and its gradient."""
+        values, lower, upper = inputs
+        loss, gradient = jax.value_and_grad(closed, 1)(values, point)
+        at_lower, at_upper = optimum <= lower, optimum >= upper
+        bound = jnp.where(at_lower, lower, jnp.where(at_upper, upper, 0))
+        return jnp.where(at_lower | at_upper, point - bound, gradient), loss, gradient
+
+    (*_, gradient), (d_residual, d_loss, _) = jax.jvp(
+        lambda inputs: optimality(inputs, optimum), (inputs,), (tangents[0],)
+    )
+    linear = jax.linearize(lambda point: optimality(inputs, point)[0], optimum)[1]
+    jacobian = jax.lax.map(linear, jnp.eye(len(optimum), dtype=optimum.dtype)).T
+    # The pseudo-inverse leaves a parameter alone that the objective does not determine.
+    d_optimum = -jnp.linalg.pinv(jacobian) @ d_residual
+    return (optimum, value), (d_optimum, d_loss + (gradient * d_optimum).sum())

@@ -137,13 +137,14 @@ class Optimizer(Protocol[L]):
 
 def run(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Search:
     """Step from `start`, (P,), until the search stops."""
-    with sharing_cores(), progress(None, "training", shown=not is_traced(loss)) as bar:
+    traced = is_traced(loss, limits, start)
+    with sharing_cores(), progress(None, "training", shown=not traced) as bar:
 
         def step(search: Search) -> Search:
             bar.update()
             return optimizer.step(loss, limits, search)
 
-        return while_loop(running, step, optimizer.start(limits.clip(start)))
+        return while_loop(running, step, optimizer.start(limits.clip(start)), traced=traced)
 
 
 def minimize(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Outcome:

@@ -132,7 +132,8 @@ def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
     box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
     if is_traced(point, value):
         params = space.params(point)
-        likelihood = compiled_log_likelihood(objective.model, params, objective.data)
+        likelihood = jnp.where(value < np.inf, -value - objective.prior(params), -np.inf)
+        likelihood = likelihood.astype(value.dtype)
         return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
     point, value, status = on_host((point, value, status))
     params, why = space.params(point), Status(int(status))
