@@ -7,7 +7,8 @@ A constant that belongs to a method, and so changes its results, stands beside t
 CACHED_ENTRIES = 2**16
 
 # An eager L-BFGS pads its vectors to this many entries, so that smaller models share compiled code.
-LBFGS_WIDTH = 32
+# At 32, compiling takes half as long again.
+LBFGS_WIDTH = 16
 
 # From this many points, HGDL's walkers run in threads. Below, a step is mostly Python.
 THREADED_FROM = 300

@@ -35,7 +35,8 @@ _MAX_GRADIENT = 1e3  # times the tolerance; if it is steeper, a small predicted 
 class _Curvature(NamedTuple):
     """A model of the inverse Hessian: a diagonal, (P,), corrected by pairs of s and y.
 
-    The pairs, (M, P), are oldest first, and scaled so that s · y = 1. Unused rows are 0.
+    The pairs are rows, oldest first, and scaled so that s · y = 1. Unused rows are 0, and so is
+    the last, which optax overwrites.
     """
 
     position_differences: Array
@@ -44,12 +45,12 @@ class _Curvature(NamedTuple):
 
     @staticmethod
     def without_pairs(diagonal: Array) -> "_Curvature":
-        pairs = np.zeros((_PAIRS, len(diagonal)), diagonal.dtype)
+        pairs = np.zeros((_PAIRS + 1, len(diagonal)), diagonal.dtype)
         return _Curvature(pairs, pairs, diagonal)
 
     @property
     def has_pairs(self) -> Array:
-        return namespace(self.position_differences).any(self.position_differences[-1])
+        return self.position_differences[-2] @ self.gradient_differences[-2] > 0
 
     def updated(self, s: Array, y: Array) -> "_Curvature":
         """With one more pair. The diagonal is NaN unless s · y > 0.
@@ -58,27 +59,25 @@ class _Curvature(NamedTuple):
         fifth of the evaluations that a multiple of the identity needs.
         """
         xp = namespace(s, y)
-        scale = xp.sqrt((s * y).sum())
+        scale = xp.sqrt(s @ y)
         s, y = s / scale, y / scale
-        hessian = (y * y * self.diagonal).sum() / self.diagonal
+        hessian = (y * y) @ self.diagonal / self.diagonal
         along = s * s * hessian
         diagonal = 1 / (hessian * (1 - along / along.sum()) + y * y)
         return _Curvature(
-            xp.concatenate([self.position_differences[1:], s[None]]),
-            xp.concatenate([self.gradient_differences[1:], y[None]]),
-            diagonal / (y * y * diagonal).sum(),
+            xp.concatenate([self.position_differences[1:-1], s[None], 0 * s[None]]),
+            xp.concatenate([self.gradient_differences[1:-1], y[None], 0 * y[None]]),
+            diagonal / ((y * y) @ diagonal),
         )
 
     def times(self, gradient: Array) -> Array:
         """The model applied to a gradient, by optax, in coordinates where the diagonal is 1."""
-        xp, root = namespace(self.diagonal, gradient), self.diagonal[None] ** 0.5
-        s, y = self.position_differences / root, self.gradient_differences * root
-        rows = xp.concatenate([s, y, gradient[None] * root])
-        if xp is not np:
-            return root[0] * _two_loop(rows)
-        padded = _zero_rows(gradient)
-        padded[:, : len(gradient)] = rows
-        return root[0] * np.asarray(_two_loop(padded))[: len(gradient)]
+        root = self.diagonal**0.5
+        s, y = self.position_differences / root[None], self.gradient_differences * root[None]
+        if is_traced(gradient):
+            return root * _two_loop(s, y, root * gradient)
+        product = _two_loop(_padded(s), _padded(y), _padded(root * gradient))
+        return root * np.asarray(product)[: len(root)]
 
 
 class _Line(NamedTuple):
@@ -120,13 +119,13 @@ def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Searc
     xp, tolerance, line = namespace(loss), limits.tolerance, old.state
     new, better = old.having_seen(loss, gradient)
     step, change = old.trial - old.point, loss - old.loss
-    slope, end_slope = (old.gradient * step).sum(), (gradient * step).sum()
+    slope, end_slope = old.gradient @ step, gradient @ step
 
     # With little noise, or in float32, rounding in the loss can exceed the tolerance. Measure it.
     mismatch = xp.abs(change - (slope + end_slope) / 2)
     is_rounding = mismatch > _TRAPEZOID_ERROR * (xp.abs(slope) + xp.abs(end_slope))
     short = (xp.abs(step).max(initial=0) < _SHORT_STEP) & xp.isfinite(mismatch)
-    rounding = xp.where(short, mismatch * is_rounding, line.rounding_error)
+    rounding = select(short, mismatch * is_rounding, line.rounding_error)
 
     # A line that has nothing left to gain is given up for steepest descent, unless it was that.
     exhausted = ~better & (xp.abs(slope) < _NEGLIGIBLE * tolerance + rounding)
@@ -158,12 +157,12 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
     # Powell's damping (Nocedal and Wright, section 18.3) keeps s · y positive.
     s = free * (point - old.point)
     y, modelled_y = gradient - old.gradient, -last.length * old.gradient
-    seen, modelled = (s * y).sum(), (s * modelled_y).sum()
+    seen, modelled = s @ y, s @ modelled_y
     share = xp.where(seen < _DAMPING * modelled, (1 - _DAMPING) * modelled / (modelled - seen), 1)
     learned = last.curvature.updated(s, (s != 0) * (share * y + (1 - share) * modelled_y))
 
     # Without a usable pair, restart with a step of at most unit length. A first point has none.
-    unit = xp.ones_like(point) / xp.maximum(1, xp.sqrt((projected * projected).sum()))
+    unit = xp.ones_like(point) / xp.maximum(1, xp.sqrt(projected @ projected))
     inherited = (old.steps == 0) & last.curvature.has_pairs
     restarted = select(inherited, last.curvature, _Curvature.without_pairs(unit))
     curvature = select(xp.isfinite(xp.log(learned.diagonal)).all(), learned, restarted)
@@ -171,26 +170,24 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
     direction = xp.where(free, -curvature.times(projected), xp.where(gradient == 0, 0, to_bound))
     longest = xp.maximum(_MAX_STEP, 2 * xp.abs(s).max(initial=0))
     length = xp.minimum(1, longest / xp.abs(direction).max(initial=0))
-    return _Line(
-        curvature, direction, length, -(gradient * direction).sum() / 2, last.rounding_error
-    )
+    return _Line(curvature, direction, length, -gradient @ direction / 2, last.rounding_error)
 
 
 @jax.jit
-def _two_loop(rows: Array) -> Array:
-    """optax's two-loop recursion. The rows are all s, all y, and the gradient."""
-    optax = imported("optax")
-    s, y, gradient = rows[:_PAIRS], rows[_PAIRS:-1], rows[-1]
-    # optax forms the newest pair from the differences to its stored point and gradient.
-    weights = jax.numpy.ones(_PAIRS, rows.dtype)
-    state = optax.ScaleByLBFGSState(np.int32(_PAIRS), -s[-1], gradient - y[-1], s, y, weights)
-    model = optax.scale_by_lbfgs(_PAIRS, scale_init_precond=False)
-    return model.update(gradient, state, np.zeros(gradient.shape, rows.dtype))[0]
+def _two_loop(s: Array, y: Array, gradient: Array) -> Array:
+    """optax's two-loop recursion. At a count of 0 it adds no pair of its own."""
+    optax, weights = imported("optax"), jax.numpy.ones(len(s), s.dtype)
+    state = optax.ScaleByLBFGSState(np.int32(0), gradient, gradient, s, y, weights)
+    model = optax.scale_by_lbfgs(len(s), scale_init_precond=False)
+    return model.update(gradient, state, gradient)[0]
 
 
-def _zero_rows(point: Array) -> np.ndarray:
-    """An argument of `_two_loop`, so wide that one compilation serves most models."""
-    return np.zeros((2 * _PAIRS + 1, max(len(point), LBFGS_WIDTH)), point.dtype)
+def _padded(array: Array) -> np.ndarray:
+    """Widened with zeros, so that one compilation of `_two_loop` serves most models."""
+    *rows, width = array.shape
+    padded = np.zeros((*rows, max(width, LBFGS_WIDTH)), array.dtype)
+    padded[..., :width] = array
+    return padded
 
 
 _compiled: set[tuple[int, np.dtype]] = set()
@@ -203,4 +200,5 @@ def compiling(point: Array) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     imported("optax")
     _compiled.add(kind)
-    return in_background(partial(_two_loop, _zero_rows(point)))
+    ones = np.ones(point.shape, point.dtype)
+    return in_background(partial(_Curvature.without_pairs(ones).times, ones))

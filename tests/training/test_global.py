@@ -142,3 +142,11 @@ def test_every_kind_of_key_works_and_an_integer_is_named():
             call(7)
         with pytest.raises(ValueError, match="vmap"):
             call(jax.random.split(jax.random.key(0)))
+
+
+def test_a_key_gives_the_same_evolution_under_jit():
+    def search(key, data):
+        return fv.fit_global(key, MODEL, data, generations=20, **BLIND)
+
+    data = series(0)[0]
+    assert_close(jax.jit(search)(KEY, data).params, search(KEY, data).params, 1e-3)

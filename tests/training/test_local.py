@@ -8,6 +8,12 @@ from oracles import assert_close, differences, flat
 from scipy.optimize import minimize, root
 
 import fvgp_jax as fv
+from fvgp_jax.optimize import search
+from fvgp_jax.optimize.first_order import Optax
+from fvgp_jax.optimize.lbfgs import LBFGS
+from fvgp_jax.optimize.loss import Loss
+from fvgp_jax.optimize.search import Limits
+from fvgp_jax.training.objective import training_loss
 
 X, Y = oracles.problem(30)
 MODEL, DATA = fv.Model(), fv.Data(X, Y)
@@ -303,3 +309,30 @@ def test_weight_decay_pulls_the_named_weights_to_zero():
     optimizer = optax.adamw(0.01, weight_decay=1.0, mask=mask | {"weights": True})
     found = fv.fit(model, DATA, params={"weights": weights}, optimizer=optimizer, max_steps=11)
     assert_close(found.params["weights"], 0.99**10 * weights)
+
+
+def test_optax_compiles_no_loss_unless_it_searches_lines():
+    class Untraceable(Loss):  # not a pytree, so jit would refuse it
+        def with_gradient(self, point):
+            assert isinstance(point, np.ndarray)
+            return ((point - 1) ** 2).sum(), 2 * (point - 1)
+
+    space = training_loss(MODEL, DATA, None, None, None, None).space
+    for rule in (LBFGS(), Optax.of(optax.sgd(0.3), space)):
+        found = search.minimize(rule, Untraceable(None, space), Limits.of(space), np.zeros(5))
+        assert found.status == fv.Status.CONVERGED
+        assert_close(found.point, np.ones(5), 1e-3)
+
+
+def test_lbfgs_applies_the_bfgs_inverse_hessian():
+    rng = np.random.default_rng(0)
+    steps, gradient, hessian = rng.normal(size=(4, 6)), rng.normal(size=6), np.diag(np.arange(1, 7))
+    model = LBFGS().start(np.zeros(6)).state.curvature
+    for s in steps:
+        model = model.updated(s, hessian @ s)
+    inverse = np.diag(model.diagonal)
+    for s, y in zip(steps, steps @ hessian, strict=True):
+        projection = np.eye(6) - np.outer(s, y) / (s @ y)
+        inverse = projection @ inverse @ projection.T + np.outer(s, s) / (s @ y)
+    for times in (model.times, jax.jit(model.times)):
+        assert_close(times(gradient), inverse @ gradient)
