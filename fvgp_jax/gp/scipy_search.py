@@ -83,7 +83,7 @@ class ScipySearch:
     def __call__(self, loss: Any, limits: Limits, start: Array) -> Outcome:
         optimize = imported("scipy.optimize")
         space, start, name = loss.space, np.asarray(limits.clip(start)), str(self.method).lower()
-        free = limits.lower < limits.upper
+        free = np.asarray(limits.lower < limits.upper)
         best, lowest, steps = start, np.inf, 0
 
         def whole(entries: np.ndarray) -> np.ndarray:
@@ -121,7 +121,7 @@ class ScipySearch:
         if name in _NO_GRADIENT:
             options = {"fun": lambda entries: evaluate(entries)[0]}
         if name in _NEWTON:
-            options["hess"] = lambda e: hessian(loss, limits, whole(e))[np.ix_(free, free)]
+            options["hess"] = lambda e: np.asarray(hessian(loss, limits, whole(e)))[free][:, free]
         if name in _BOUNDED or callable(self.method):
             options["bounds"] = optimize.Bounds(limits.lower[free], limits.upper[free])
         options["constraints"] = [constraint(c) for c in self.constraints]

@@ -62,7 +62,7 @@ class Walk:
         slope = space.slope(point)
         natural = (curvature - np.diag(gradient * space.log * space.unit)) / np.outer(slope, slope)
         inner = (self.limits.lower < point) & (point < self.limits.upper)
-        eigenvalues = np.linalg.eigvalsh(natural[np.ix_(inner, inner)])
+        eigenvalues = np.linalg.eigvalsh(natural[inner][:, inner])
         return Found(
             outcome, self.coordinates(point)[0], metric, radius, gradient / slope, eigenvalues
         )

@@ -48,4 +48,4 @@ class BestOf:
         search = partial(minimize_batchable if traced else minimize, self.optimizer, loss, limits)
         outcomes = map_rows(search, starts, traced=traced)
         best = take(outcomes, best_index(outcomes, limits.tolerance))
-        return best._replace(steps=outcomes.steps.sum(dtype=np.int32))
+        return best._replace(steps=namespace(outcomes).sum(outcomes.steps, dtype=np.int32))
