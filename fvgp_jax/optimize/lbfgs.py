@@ -128,7 +128,9 @@ def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Searc
     rounding = select(short, mismatch * is_rounding, line.rounding_error)
 
     # A line that has nothing left to gain is given up for steepest descent, unless it was that.
-    exhausted = ~better & (xp.abs(slope) < _NEGLIGIBLE * tolerance + rounding)
+    # Past a sharp optimum, a shorter step will gain, and will show the curvature.
+    overshot = (end_slope > 0) & ~is_rounding
+    exhausted = ~better & ~overshot & (xp.abs(slope) < _NEGLIGIBLE * tolerance + rounding)
     stalled = exhausted & ~line.curvature.has_pairs
     converged = exhausted & (line.predicted_gain < tolerance + _ROUNDING_MARGIN * rounding)
 
