@@ -14,6 +14,7 @@ from numpyro.distributions.batch_util import promote_batch_shape
 from numpyro.distributions.util import validate_sample
 
 from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
@@ -37,7 +38,7 @@ def _as_layout(x: Any, noise_variance: Any) -> Data:
     return x
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _coloured(model: Model, params: Params, layout: Data, white: Array) -> Array:
     """Standard normal values, (N,), turned into a draw of the prior, noise included."""
     prior = Prior(model, params)

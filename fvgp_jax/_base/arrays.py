@@ -19,12 +19,20 @@ T = TypeVar("T")
 
 def is_traced(*trees: PyTree) -> bool:
     """Whether any leaf is a tracer, so that its value cannot be read now."""
-    return any(isinstance(leaf, Tracer) for leaf in tree_leaves(trees))
+    return _holds(trees, Tracer)
 
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array, else `numpy`, which compiles nothing."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in tree_leaves(trees)) else np
+    return jnp if _holds(trees, jax.Array) else np
+
+
+def _holds(trees: PyTree, kind: Any) -> bool:
+    # This runs dozens of times in a small call, and a check against a class of JAX's is slow.
+    for leaf in tree_leaves(trees):  # noqa: SIM110
+        if type(leaf) is not np.ndarray and isinstance(leaf, kind):
+            return True
+    return False
 
 
 def on_host(tree: T) -> T:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.core import Tracer
 from jax.tree_util import tree_leaves
 
@@ -14,7 +15,12 @@ T = TypeVar("T")
 def _device_of(source: PyTree) -> Any:
     """The one device that the user put `source` on, or None."""
     for leaf in tree_leaves(source):
-        if isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer) and leaf.committed:
+        if (
+            type(leaf) is not np.ndarray
+            and isinstance(leaf, jax.Array)
+            and not isinstance(leaf, Tracer)
+            and leaf.committed
+        ):
             devices = leaf.devices()
             return next(iter(devices)) if len(devices) == 1 else None
     return None
@@ -22,7 +28,17 @@ def _device_of(source: PyTree) -> Any:
 
 def placed_like(tree: T, source: PyTree) -> T:
     """A result as JAX arrays, on the device that `source` was put on (else the default one)."""
-    return tree if is_traced(tree) else jax.device_put(tree, _device_of(source))
+    if is_traced(tree):
+        return tree
+    device = _device_of(source)
+    if device is None and all(getattr(leaf, "size", 0) == 1 for leaf in tree_leaves(tree)):
+        return _identity(tree)  # a sixth of the time of device_put, and these shapes are few
+    return jax.device_put(tree, device)
+
+
+@jax.jit
+def _identity(tree: T) -> T:
+    return tree
 
 
 def to_device_of(tree: T, source: PyTree) -> T:
@@ -38,7 +54,7 @@ def replicated(tree: T) -> T:
     return jax.tree.map(lambda a: jax.sharding.reshard(a, whole) if is_traced(a) else a, tree)
 
 
-def on_cpu(source: PyTree) -> bool:
+def on_cpu(source: PyTree = None) -> bool:
     """Whether JAX would compute with `source` on a CPU."""
     device = _device_of(source) or jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"

@@ -17,6 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax._base.placement import replicated
+from fvgp_jax._base.precision import full_precision, jit
 
 _JITTED: Any = type(jax.jit(abs))
 
@@ -54,6 +55,7 @@ class Snapshot:
     constants: list[Array] = field(compare=False, repr=False)
 
     @staticmethod
+    @full_precision
     def of(function: Callable[..., Array], example: tuple[PyTree, ...]) -> "Snapshot":
         # A new lambda, because JAX would answer for the function itself from its cache.
         traced = jax.make_jaxpr(lambda *args: jax.numpy.asarray(_uncached(function)(*args)))(
@@ -116,7 +118,7 @@ def looks_across_rows(function: Any, inputs: Sequence[Array], params: PyTree) ->
     return not (np.abs(alone - whole)[seen] <= slack).all()
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _both_ways(function: Any, inputs: Sequence[Array], params: PyTree) -> tuple[Array, Array]:
     def of(*rows: Array) -> Array:
         return jax.numpy.asarray(function(*rows, params))

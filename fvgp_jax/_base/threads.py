@@ -47,6 +47,11 @@ def imported(name: str) -> Any:
         return importlib.import_module(name)
 
 
+def cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @functools.cache
 def _blas_libraries() -> list[Any]:
     return threadpoolctl.ThreadpoolController().select(user_api="blas").lib_controllers
@@ -83,7 +88,7 @@ def sharing_cores() -> contextlib.AbstractContextManager[None]:
 
     Its idle threads spin after every call, on the cores that XLA needs for the next operation.
     """
-    return _limited(1, max(1, (os.cpu_count() or 1) // 2))
+    return _limited(1, max(1, cores() // 2))
 
 
 def threads_for(multiplications: float) -> contextlib.AbstractContextManager[None]:

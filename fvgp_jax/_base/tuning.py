@@ -38,8 +38,6 @@ SLOW_SOLVES_UP_TO = 2000
 # compiling for it.
 PADDED_UP_TO = 4000
 
-# Points up to which a sampler's data is padded too.
-SAMPLED_PADDED_UP_TO = 160
 
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
@@ -63,6 +61,24 @@ CELL_WIDTH = 16
 
 # Numbers that a method of `Mixture` works on at once, which holds its temporaries near 16 MB.
 MIXTURE_ENTRIES = 2**21
+
+
+# An eager L-BFGS pads its vectors to this many entries, so that smaller models share compiled code.
+# At 32, compiling takes half as long again.
+LBFGS_WIDTH = 16
+
+# From this many points, HGDL's walkers run in threads. Below, a step is mostly Python.
+WALKERS_THREADED_FROM = 300
+
+# Steps of NUTS per compiled call: enough to hide its cost, and few enough for Ctrl-C to work.
+NUTS_BURST = 10
+
+# From this many points, NUTS runs on unpadded data: its many steps then outweigh a compilation.
+UNPADDED_FROM = 161
+
+# On a CPU, searches of up to this many points step side by side, which at 12 points is three times
+# as fast. Larger ones run as fast one after another, and that compiles in two thirds of the time.
+VECTORISED_UP_TO = 40
 
 
 def for_size(table: tuple[tuple[float, T], ...], size: int) -> T:

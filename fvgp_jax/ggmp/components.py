@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import on_host
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax._base.threads import sharing_cores, with_these_settings
 from fvgp_jax.gp import GP
@@ -88,7 +89,7 @@ def train_all(
         list((pool.map if parallel else map)(with_these_settings(train), groups.values()))
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _search_all(evolution: Any, losses: Loss, limits: Limits, key: jax.Array) -> Outcome:
     def search(loss: Loss, limits: Limits) -> Outcome:
         if evolution is None:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 from fvgp_jax.data.data import Data, at_capacity
 from fvgp_jax.gp.callbacks import partial_differences
 from fvgp_jax.gp.guards import scoped
@@ -20,7 +21,7 @@ from fvgp_jax.parameters.trees import Params
 _STEP_OF_GRADIENT = 3e-3  # relative, and long, since the gradient may come from differences itself
 
 
-@jax.jit
+@jit
 def _hessian(prior: Prior, data: Data) -> Array:
     """A row at a time: `jax.hessian` would hold several N × N arrays for each hyperparameter."""
     h = prior.params["h"]

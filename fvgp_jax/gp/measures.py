@@ -7,12 +7,13 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.prediction import Predicting, Result
 from fvgp_jax.inference import information as info
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _derivative(function: Callable[..., Array], at: Any, slopes: Any, *rest: Array) -> Array:
     return jax.jvp(lambda *moving: function(*moving, *rest), at, slopes)[1]
 

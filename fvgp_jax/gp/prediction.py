@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.precision import jit
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import at_capacity
 from fvgp_jax.data.tables import Table, read
@@ -53,12 +54,12 @@ def _prior_rows(now: Solved, x: Array) -> Array:
     return namespace(parts).hstack(parts)
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _slope(answer: Callable[..., Array], now: Solved, x: Array, move: Array) -> Array:
     return jax.jacfwd(lambda t: answer(now, x + t * move[None]))(0.0)
 
 
-@jax.jit(static_argnames="answer")
+@jit(static_argnames="answer")
 def _gradients(prior: Prior, state: State, x: Array, answer: Callable[..., Array]) -> Array:
     return jax.grad(lambda x: answer(prior, state, x).sum())(x)
 

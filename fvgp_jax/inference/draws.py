@@ -11,6 +11,7 @@ from fvgp_jax._base.control import repeat
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.data import Data
@@ -42,7 +43,7 @@ def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
     return now.placed(draws.reshape(count, *shape), x)
 
 
-@jax.jit(static_argnums=(1, 2, 3))
+@jit(static_argnums=(1, 2, 3))
 def _normal(key: Array, points: int, count: int, dtype: Any) -> Array:
     white = jax.random.normal(key, (points * count,), dtype)  # a flat shape compiles faster
     return white.reshape(points, count)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import Schema
@@ -44,7 +45,7 @@ class _Path:
         basis = random_features(kernel, self.key, self.prior.params, points, count)
         return basis @ self.prior_weights / count**0.5
 
-    @jax.jit
+    @jit
     def at(self, x: Array) -> Array:
         points = self.prior.points(x)
         update = self.prior.covariance(points, self.points) @ self.weights
@@ -99,7 +100,7 @@ def sample_function(
     return FunctionDraw(path, data.x, data.schema)
 
 
-@jax.jit(static_argnames="count")
+@jit(static_argnames="count")
 def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, count: int) -> _Path:
     sites, weights = state.factor.sites, state.weights
     key, weight_key, noise_key = jax.random.split(key, 3)

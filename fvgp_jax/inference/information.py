@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.precision import full_precision
 from fvgp_jax.data import inputs
 from fvgp_jax.inference.posterior import Posterior, solved
 from fvgp_jax.inference.prediction import covariance, known_noise
@@ -77,6 +78,7 @@ def unchecked_kl(mean1: Array, covariance1: Array, mean2: Array, covariance2: Ar
     return xp.where(regular, xp.maximum(value, 0), xp.inf)
 
 
+@full_precision
 def unchecked_overlap(
     mean1: Array, covariance1: Array, mean2: Array, covariance2: Array
 ) -> Overlap:

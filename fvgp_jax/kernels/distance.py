@@ -8,6 +8,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.precision import full_precision
 from fvgp_jax._base.tuning import UNROLLED_COLUMNS
 from fvgp_jax.parameters.columns import per_column
 
@@ -54,6 +55,7 @@ def _sum_of_squares(x1: Array, x2: Array, lengthscale: Array) -> Array:
     return total
 
 
+@full_precision
 def _tangent(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     """Differentiate as thin matrix products; autodiff would keep one (N1, N2) array per column.
 

@@ -1,11 +1,9 @@
 """A start value for a period: the likelihood has an optimum at every alias, so it must be close."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 
 _CELLS = 2**14  # the inputs are binned on this many cells, so the cost does not grow with N
 _OVERSAMPLING = 8  # frequencies tried per cycle over the span of the inputs
@@ -16,7 +14,7 @@ _RIDGE = 1e-6  # for a sine that vanishes at every input
 _DAMPING = 1.01  # keeps the power finite where the sampling cannot tell sine from cosine
 
 
-@partial(jax.jit, static_argnames="rank")
+@jit(static_argnames="rank")
 def strongest_period(
     x: Array, y: Array, valid: Array, low: Array, high: Array, rank: int
 ) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from jax.scipy.stats import norm
 
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.tuning import E_STEP_BLOCK, E_STEP_ROWS
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.stations import Stations
@@ -90,7 +91,7 @@ def statistics(stations: Stations, fields: Array) -> Statistics:
     return Statistics(*(piece.reshape(-1, *part.shape[1:]) for piece, part in pieces))
 
 
-@jax.jit
+@jit
 def log_densities(stations: Stations, fields: Array) -> Array:
     """The log density of every entry of the points, then the log mass of every bin; flat."""
     return jnp.concatenate([density.ravel() for _, (_, density) in _by_row(stations, fields)])
@@ -170,7 +171,7 @@ def log_normal_mass(a: Array, b: Array) -> Array:
     return log_high + jnp.log(-jnp.expm1(log_ratio))
 
 
-@jax.jit
+@jit
 def em_step(stations: Stations, fields: Array, uncertainty: Array) -> Step:
     """An E-step and an M-step."""
     sums = statistics(stations, fields)

@@ -15,6 +15,7 @@ from jax.scipy.stats import norm
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.tuning import MIXTURE_ENTRIES
 from fvgp_jax.data import inputs
@@ -36,7 +37,7 @@ def _block(mixture: "Mixture", value: Array) -> int:
 def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixture", Any], Array]:
     """Compile a method written for one location and one value, and broadcast it over both."""
 
-    @jax.jit
+    @jit
     def compiled(mixture: "Mixture", value: Array) -> Array:
         def one(
             weights: Array, means: Array, variances: Array, lower: Array, upper: Array, y: Array
@@ -266,7 +267,7 @@ def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Ar
     return step @ cdf**2 + jnp.maximum(limit - knots(means, variances).max(), 0)
 
 
-@jax.jit
+@jit
 def _moments(mixture: Mixture) -> tuple[Array, Array]:
     """Of the mixture, from the mean and variance of each clipped normal distribution."""
     means, variances = mixture.component_means, mixture.component_variances

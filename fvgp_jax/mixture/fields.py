@@ -17,6 +17,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.devices import Devices, shard_rows
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.threads import imported, in_background
 from fvgp_jax._base.tuning import CACHED_ENTRIES
@@ -135,7 +136,7 @@ class Smoother:
         return about, self.layout.unchecked(y=y, noise_variance=noise), local
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def factorized(model: Model, gps: Field, x: Array, valid: Array) -> Any:
     """The solver's state for each of the fields, with their leading axes (K, C)."""
 
@@ -162,7 +163,7 @@ def log_spread(fields: Array, typical: Array) -> Array:
     return zero._replace(mean=(channels.log_variance - typical[None]) / 2).joined()
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _each_of_block(function: Any, smoother: Smoother, rows: PyTree, shared: PyTree) -> Any:
     def on_device(rows: PyTree, smoother: Smoother, shared: PyTree) -> Any:
         return jax.vmap(lambda row: function(smoother, *row, *shared))(rows)

@@ -11,6 +11,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.precision import jit
 from fvgp_jax.data import inputs
 from fvgp_jax.inference.prediction import moments_at
 from fvgp_jax.mixture.components import Channels
@@ -63,7 +64,7 @@ def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
     return replace(Mixture(*parts), lower=fitted.lower, upper=fitted.upper)
 
 
-@jax.jit
+@jit
 def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
     """The fields at x and their variances, both (M, K, C)."""
     model, gps = fitted.snapshot, fitted.gps
@@ -103,12 +104,12 @@ def _in_user_units(fitted: MixtureFit, fields: Array, uncertainty: Array) -> tup
     return weights, means, covariances, doubt
 
 
-@jax.jit
+@jit
 def _predict(fitted: MixtureFit, x: Array) -> tuple[Array, ...]:
     return _in_user_units(fitted, *_fields(fitted, x))
 
 
-@jax.jit
+@jit
 def _draw(keys: Array, fitted: MixtureFit, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
     def one(key: Array) -> tuple[Array, ...]:
         drawn = fields + jnp.sqrt(uncertainty) * jax.random.normal(key, fields.shape, fields.dtype)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import imported
@@ -93,7 +94,7 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
     return jax.tree.map(lambda *terms: sum(terms), *parts)
 
 
-@jax.jit
+@jit
 def _log_mass(dist: Mixture, low: Array, high: Array) -> Array:
     """Of intervals, (..., M); one that reaches a limit includes the mass on it."""
     xp = jax.numpy

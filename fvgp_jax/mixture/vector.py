@@ -1,7 +1,6 @@
 """`VectorMixture`: a predicted distribution of values with P coordinates."""
 
 from dataclasses import field
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import is_table
@@ -76,7 +76,7 @@ class VectorMixture:
         return _sample(self, inputs.as_key(key), count)
 
 
-@jax.jit
+@jit
 def _log_prob(mixture: VectorMixture, y: Array) -> Array:
     root = jnp.linalg.cholesky(mixture.component_covariances)
     log_scale = jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1) * (2 * jnp.pi) ** 0.5).sum(axis=-1)
@@ -86,7 +86,7 @@ def _log_prob(mixture: VectorMixture, y: Array) -> Array:
         return logsumexp(-(white**2).sum(axis=-1) / 2 - log_scale, b=mixture.weights, axis=-1)
 
 
-@partial(jax.jit, static_argnames="count")
+@jit(static_argnames="count")
 def _sample(mixture: VectorMixture, key: Array, count: int) -> Array:
     choice_key, normal_key = jax.random.split(key)
     chosen = choose_components(choice_key, mixture.weights, count)[..., None]

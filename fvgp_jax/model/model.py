@@ -151,4 +151,5 @@ def _per_point(role: str, piece: PointFunction, params: Params, x: Array) -> Arr
             f"{role} returned shape {values.shape} for x of shape {x.shape}. "
             "It must return one value per point."
         )
-    return namespace(values).broadcast_to(values.reshape(-1), (len(x),))
+    values = values.reshape(-1)
+    return values if len(values) == len(x) else namespace(values).broadcast_to(values, (len(x),))

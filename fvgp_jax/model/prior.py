@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import field
 from typing import Any, ClassVar, TypeVar
 
-import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.trees import Params
@@ -74,5 +74,5 @@ def compiled_unless_eager(
     function: Callable[..., T], static: str | tuple[str, ...] = ()
 ) -> Callable[..., T]:
     """`function(prior, ...)`: as it stands for an eager prior and NumPy arrays, else under jit."""
-    jitted, quiet = jax.jit(function, static_argnames=static), np.errstate(all="ignore")(function)
+    jitted, quiet = jit(function, static_argnames=static), np.errstate(all="ignore")(function)
     return lambda prior, *args, **named: (quiet if prior.eager else jitted)(prior, *args, **named)

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from fvgp_jax import means, noise
 from fvgp_jax._base.arrays import Array, aligned_zeros
 from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.tuning import CROSS_TILES, ROW_BLOCKS, SQUARE_TILES, for_size
 from fvgp_jax.model.prior import OnHost, Prior
 
@@ -56,14 +57,15 @@ class Tiled(Prior):
         if isinstance(self.model.kernel, OnHost):
             return super().cross(new, points)
         height, width = for_size(CROSS_TILES, len(new))
-        matrix = aligned_zeros((len(points), len(new)), points.dtype)
-        variance, columns = np.empty(len(new), points.dtype), _blocks(points, width)
-        for i, rows in enumerate(_blocks(new, height)):
-            tiles = [_cross_tile(self._compiled, rows, block) for block in columns]
-            for j, (tile, _) in enumerate(tiles):
-                _put(matrix[j * width :, i * height :], tile)
-            _put(variance[i * height :], tiles[0][1])
-        return matrix.T, variance  # BLAS solves faster in this order
+        columns, strips, variances = _blocks(points, width), [], []
+        for start in range(0, len(new), height):
+            rows = new[start : start + height]
+            padded = pad_rows(rows, height, repeat=True)
+            tiles = [_cross_tile(self._compiled, padded, block) for block in columns]
+            strips.append(_joined([np.asarray(tile)[:, : len(rows)] for tile, _ in tiles]))
+            variances.append(np.asarray(tiles[0][1])[: len(rows)])
+        # BLAS solves faster with the points as rows.
+        return _joined(strips, axis=1)[: len(points)].T, _joined(variances)
 
     def upper_triangle(self, points: Array) -> np.ndarray:
         """The covariance matrix, (N, N), with zeros below the diagonal."""
@@ -111,10 +113,18 @@ class Tiled(Prior):
         return total
 
 
-def _blocks(rows: Array, size: int) -> Array:
+def _blocks(rows: Array, size: int) -> np.ndarray:
     """(N, F) as (blocks, size, F), where the last row fills the last block."""
-    count = -(-len(rows) // size)
-    return pad_rows(rows, count * size, repeat=True).reshape(count, size, rows.shape[1])
+    return rows.take(_numbers(-(-len(rows) // size), size), axis=0, mode="clip")
+
+
+@functools.lru_cache(maxsize=16)
+def _numbers(blocks: int, size: int) -> np.ndarray:
+    return np.arange(blocks * size).reshape(blocks, size)
+
+
+def _joined(parts: list[np.ndarray], axis: int = 0) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, axis)
 
 
 def _put(target: np.ndarray, source: Array, where: np.ndarray | None = None) -> None:
@@ -132,12 +142,12 @@ def _upper_tile(size: int) -> np.ndarray:
     return _upper(size).copy()
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _rows(role: str, prior: Prior, x: Array) -> Array:
     return _METHODS[role](prior, x)
 
 
-@jax.jit
+@jit
 def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
     def values(prior: Prior) -> dict[str, Array]:
         return {role: _METHODS[role](prior, x) for role in weights}
@@ -145,17 +155,17 @@ def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
     return ravel_pytree(jax.vjp(values, prior)[1](weights))[0]
 
 
-@jax.jit
+@jit
 def _tile(prior: Prior, rows: Array, columns: Array) -> Array:
     return prior.covariance(rows, columns)
 
 
-@jax.jit
+@jit
 def _cross_tile(prior: Prior, new: Array, points: Array) -> tuple[Array, Array]:
     return prior.covariance(new, points).T, prior.variance(new)
 
 
-@jax.jit
+@jit
 def _pull_tile(prior: Prior, rows: Array, columns: Array, weights: Array) -> tuple[Array, ...]:
     if prior.model.features is None:  # the points do not depend on the params
         pulled = jax.vjp(lambda prior: prior.covariance(rows, columns), prior)[1](weights)

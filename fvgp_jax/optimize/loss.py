@@ -8,6 +8,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_eager, is_traced
 from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.tuning import CACHED_ENTRIES
 from fvgp_jax.optimize.space import Space
@@ -52,7 +53,7 @@ class Loss:
         return len(value_and_gradient.trace(*args).jaxpr.in_avals) > len(jax.tree.leaves(args))
 
 
-@jax.jit
+@jit
 def _at(loss: Loss, points: Array) -> Array:
     block = min(CACHED_ENTRIES // loss.rows() ** 2, len(points))
     if block < 2:
@@ -60,7 +61,7 @@ def _at(loss: Loss, points: Array) -> Array:
     return map_blocks(jax.vmap(loss), points, block, traced=True)
 
 
-@jax.jit
+@jit
 def value_and_gradient(function: Any, point: Array) -> tuple[Array, Array]:
     """Of a function that is a pytree."""
     return jax.value_and_grad(function)(point)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
 from fvgp_jax.inference import Posterior
 from fvgp_jax.mixture import MixtureFit
 from fvgp_jax.model.model import Model
@@ -30,7 +31,7 @@ def mixture_readings(fitted: MixtureFit) -> list[np.ndarray]:
     return _readings(fitted.snapshot, first, fitted.x, fitted.valid)
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _readings(model: Model, params: Params, x: Array, valid: Array) -> list[Array]:
     def read(params: Params, x: Array, valid: Array) -> list[Array]:
         x = jax.numpy.where(valid[:, None], x, x[valid.argmax()][None])

@@ -65,10 +65,9 @@ class Cholesky(Factor):
             if self.inverse is not None:
                 return cross @ self.inverse
             return (_in_steps if len(self.upper) >= _STEPS_FROM else whiten)(self.upper, cross)
-        cross = np.require(cross, requirements="FW")
         if len(cross) == 1:
-            lapack.solve(self.upper, cross)
-            return cross
+            return whiten(self.upper, cross[0])[None]
+        cross = np.require(cross, requirements="FW")
         with threads_for(cross.size * len(self.upper) / 2):
             if self.inverse is None:
                 lapack.solve(self.upper, cross)

@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.closures import hoist
+from fvgp_jax._base.precision import full_precision
 from fvgp_jax.solvers import strips
 from fvgp_jax.solvers.strips import System
 
@@ -31,6 +32,7 @@ def _log_density(algebra: Any, build: Callable[..., System], values: list[Array]
 
 
 @partial(_log_density.defjvp, symbolic_zeros=True)
+@full_precision
 def _tangent(
     algebra: Any, build: Callable[..., System], primals: Any, tangents: Any
 ) -> tuple[Array, Array]:

@@ -60,13 +60,9 @@ def _apply(name: str, upper: np.ndarray, rows: np.ndarray, transposed: bool, sca
     _call(name, upper.dtype, *options, *stored.shape[::-1], scale, upper, stored)
 
 
-def solve(upper: np.ndarray, rows: np.ndarray, *, transposed: bool = False) -> None:
-    """rows, (M, N) or (N,), become rows U⁻¹; or with `transposed`, rows U⁻ᵀ."""
-    if rows.size == len(upper):  # the routine for a matrix would first repack the whole triangle
-        options = b"L", b"T" if transposed else b"N", b"N"
-        _call("trsv", upper.dtype, *options, len(upper), upper, rows[0] if rows.ndim > 1 else rows)
-    else:
-        _apply("trsm", upper, rows, transposed, 1.0)
+def solve(upper: np.ndarray, rows: np.ndarray) -> None:
+    """rows, (M, N), become rows U⁻¹."""
+    _apply("trsm", upper, rows, False, 1.0)
 
 
 def multiply(upper: np.ndarray, rows: np.ndarray) -> None:

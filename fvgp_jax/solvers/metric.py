@@ -10,6 +10,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.precision import jit
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.parameters.hints import Hints
 
@@ -46,7 +47,7 @@ def located_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
     return _of_inputs(prior, pad_rows(x, size), pad_rows(valid, size))
 
 
-@jax.jit
+@jit
 def _of_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
     filled = jnp.where(valid[:, None], x, x[jnp.argmax(valid)][None])
     return located(prior, prior.points(filled), valid)

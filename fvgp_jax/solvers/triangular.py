@@ -5,6 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import blas
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.threads import threads_for
@@ -22,17 +23,16 @@ def cholesky(matrix: Array) -> Array:
 
 
 def whiten(upper: Array, rows: Array, *, transposed: bool = False) -> Array:
-    """rows U⁻¹, for rows (M, N) or (N,): the squared norm of a result row is r C⁻¹ rᵀ."""
+    """rows U⁻¹, for rows (N,), or in JAX (M, N) too: a result's squared norm is r C⁻¹ rᵀ."""
     if not isinstance(upper, np.ndarray):
         solve = partial(jax.scipy.linalg.solve_triangular, lower=True, trans=int(transposed))
         return solve(upper.T, rows.T).T
-    solved = np.array(rows)
-    lapack.solve(upper, solved, transposed=transposed)
-    return solved
+    trsv = blas.dtrsv if upper.dtype == np.float64 else blas.strsv
+    return trsv(upper.T, rows, lower=1, trans=transposed)
 
 
 def unwhiten(upper: Array, rows: Array) -> Array:
-    """rows U⁻ᵀ, for rows (M, N) or (N,). After `whiten`, this completes a product with C⁻¹."""
+    """rows U⁻ᵀ. After `whiten`, this completes a product with C⁻¹."""
     return whiten(upper, rows, transposed=True)
 
 

@@ -1,6 +1,5 @@
 """`fit_many`: a large batch of data sets, in chunks of members of like size."""
 
-import os
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +11,12 @@ import numpy as np
 from fvgp_jax._base.arrays import PyTree, on_host
 from fvgp_jax._base.devices import Devices, as_devices, shard_rows
 from fvgp_jax._base.padding import capacity
-from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.placement import on_cpu, placed_like
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.snapshots import snapshot
-from fvgp_jax._base.threads import sharing_cores
+from fvgp_jax._base.threads import cores, sharing_cores
 from fvgp_jax.data.data import Data, require_alike, stack
 from fvgp_jax.inference.problem import check_problem, prepared, read_params
 from fvgp_jax.model.model import Model
@@ -84,9 +84,9 @@ def fit_many(
     job = _Job(model, log_prior, settings, as_devices(devices))
 
     lengths = np.array([len(data.y) for data in datasets])
-    one_stream = devices or client or jax.default_backend() != "cpu"
+    one_stream = devices or client or not on_cpu(datasets[0])
     fitting = max_memory / _memory(model, int(lengths.max()))
-    threads = 1 if one_stream else int(np.clip(fitting, 1, os.cpu_count() or 1))
+    threads = 1 if one_stream else int(np.clip(fitting, 1, cores()))
     chunks, sizes = zip(
         *_chunks(model, lengths, max_memory / threads, len(devices or [None])), strict=True
     )
@@ -143,7 +143,7 @@ class _Job:
         return on_host(_fit_batch(job, batch.unlabelled(), numbers))
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _fit_batch(job: _Job, batch: Data, numbers: PyTree) -> Fit:
     def fit_part(part: Data, numbers: PyTree) -> Fit:
         options = numbers | dict(job.settings, log_prior=job.log_prior)

@@ -13,9 +13,10 @@ from jax.flatten_util import ravel_pytree
 from fvgp_jax._base.arrays import Array, is_traced, on_host
 from fvgp_jax._base.limits import points_for, require_memory
 from fvgp_jax._base.placement import placed_like, replicated
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.snapshots import snapshot
-from fvgp_jax._base.tuning import SAMPLED_PADDED_UP_TO
+from fvgp_jax._base.tuning import UNPADDED_FROM
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.failures import require_factorized
 from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
@@ -98,7 +99,7 @@ class Objective:
         return value + more.astype(value.dtype), gradient + slope
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _log_prior(log_prior: LogPrior, params: Params) -> Array:
     value = jnp.asarray(log_prior(params), float)
     if value.shape != ():
@@ -106,7 +107,7 @@ def _log_prior(log_prior: LogPrior, params: Params) -> Array:
     return value
 
 
-@jax.jit(static_argnums=0)
+@jit(static_argnums=0)
 def _log_prior_and_gradient(log_prior: LogPrior, params: Params) -> tuple[Array, Array]:
     value, gradient = jax.value_and_grad(_log_prior, 1)(log_prior, params)
     return value, ravel_pytree(gradient)[0]
@@ -137,8 +138,7 @@ def loss_in(
     if not compiled and runs_eagerly(model, data):
         return EagerLoss(Objective(model, log_prior, on_host(data.unlabelled())), space)
     data = for_solver(model, prepared(model, space.unflatten(space.start), data))
-    # A sampler's thousands of steps on padding would cost more than one compilation.
-    as_it_is = compiled and len(data.y) > SAMPLED_PADDED_UP_TO
+    as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data, space)
     loss = Loss(Objective(model, log_prior, placed_like(rows, data)), space)
     _require_room(loss, solver_of(model).max_memory)
@@ -182,7 +182,8 @@ def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
     box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
     if is_traced(point, value):
         params = space.params(point)
-        likelihood = log_likelihood_of(Prior(objective.model, params), objective.data)
+        likelihood = jnp.where(value < np.inf, -value - objective.prior(params), -np.inf)
+        likelihood = likelihood.astype(value.dtype)
         return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
     point, value, status = on_host((point, value, status))
     params, why = space.params(point), Status(int(status))

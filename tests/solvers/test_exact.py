@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,3 +154,20 @@ def test_gradient_memory_does_not_grow_with_the_dimension():
     call = jax.jit(jax.grad(lambda p, d: fv.log_likelihood(MODEL, p, d)))
     compiled = call.lower(PARAMS | {"lengthscale": np.ones(100)}, data).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 6 * 8 * size**2
+
+
+def test_float32_keeps_its_digits_on_an_accelerator():
+    """There, products are rounded to fewer bits unless they ask for full precision."""
+    x, y = oracles.problem(400)
+    single = fv.Data(x, y, dtype=np.float32)
+
+    def slope(data, new):
+        post = fv.condition(MODEL, fv.fit(MODEL, data).params, data)
+        return jax.grad(lambda new: fv.covariance(post, new).sum())(new)
+
+    program = jax.jit(slope).lower(single, single.x[:9]).as_text()
+    products = re.findall(r"dot_general .*: \(tensor<\d+x\d+x\w+>, tensor<\d+x\d+x", program)
+    assert len(products) > 5 and all("HIGHEST" in product for product in products)
+    found = jax.device_get(fv.fit(MODEL, single).params)
+    best = fv.fit(MODEL, fv.Data(x, y)).log_likelihood
+    assert oracles.log_likelihood(jax.tree.map(np.float64, found), x, y) > best - 0.5

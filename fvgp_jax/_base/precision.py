@@ -1,0 +1,32 @@
+"""Matrix products in full precision.
+
+By default a GPU rounds float32 factors to 10 bits, and a TPU to 7. A covariance matrix then stops
+being positive definite, or a fit converges to the wrong optimum.
+"""
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def full_precision(function: Function) -> Function:
+    """For a function that is traced. A custom derivative is traced later, and needs its own."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
+
+
+def jit(function: Any = None, **options: Any) -> Any:
+    """`jax.jit` in full precision."""
+    if function is None:
+        return partial(jit, **options)
+    return jax.jit(full_precision(function), **options)
