@@ -29,7 +29,7 @@ def namespace(*trees: PyTree) -> Any:
 
 def _holds(trees: PyTree, kind: Any) -> bool:
     # This runs dozens of times in a small call, and a check against a class of JAX's is slow.
-    for leaf in tree_leaves(trees):  # noqa: SIM110
+    for leaf in tree_leaves(trees):
         if type(leaf) is not np.ndarray and isinstance(leaf, kind):
             return True
     return False

@@ -11,15 +11,23 @@ T = TypeVar("T")
 # Numbers that are worked on at once, on a CPU: 512 kB, which stay in a core's own cache.
 CACHED_ENTRIES = 2**16
 
+# Up to so many points, one compiled call is several times as fast as tiles, and all such data is
+# padded to one size. A search of thousands of steps can afford to compile for two sizes more.
+COMPILED_UP_TO, LONG_SEARCH_COMPILED_UP_TO = 32, 136
+
 # The side of a tile of the kernel's matrix, for data of up to so many points. A call costs as much
 # as 8,000 entries, so small tiles waste time, and large ones waste entries beyond the data's edge.
-SQUARE_TILES = ((768, 128), (math.inf, 256))
+SQUARE_TILES = ((768, 128), (math.inf, 336))
 
 # The tile (new points, data points) for up to so many new points. All serve data of any size.
 CROSS_TILES = ((1, (1, 512)), (16, (16, 256)), (512, (128, 128)), (math.inf, (1024, 32)))
 
+# XLA hands a program to another thread unless it seems small, and waking that takes longer than a
+# prediction at one point. It counts a loop's body once, so that loops over this much of the data.
+INLINE_POINTS, INLINE_NUMBERS = 16, 128
+
 # The rows that a mean, a noise or features take at once, for up to so many points.
-ROW_BLOCKS = ((1, 1), (2048, 512), (math.inf, 4096))
+ROW_BLOCKS = ((1, 1), (1024, 256), (math.inf, 4096))
 
 # New points that an eager prediction takes at once: BLAS is no faster with more.
 PREDICTION_BLOCK = 1024
@@ -30,6 +38,7 @@ THREADED_FROM = 5e7
 # Up to this size a triangle is inverted by LAPACK. Above, halving it leaves the work to matrix
 # products, which OpenBLAS runs two to three times as fast.
 INVERTED_WHOLE = 96
+
 
 # Up to this size a solve with many rows takes twice as long as a product with the inverse.
 SLOW_SOLVES_UP_TO = 2000

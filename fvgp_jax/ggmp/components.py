@@ -21,6 +21,7 @@ from fvgp_jax.optimize.batched import minimize_batchable
 from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Outcome
+from fvgp_jax.training.objective import Steps
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def train_all(
     for k, gp in enumerate(gps):
         with jax.enable_x64(True), jax.default_device(gp._device()):
             model = gp._reading().model
-            compiled = is_rowwise(model) and not runs_eagerly(model)
+            compiled = is_rowwise(model) and not runs_eagerly(model, gp.point_number)
         shared = model, len(gp.hyperparameters), gp.compute_device
         groups.setdefault(shared if together and compiled else k, []).append(k)
 
@@ -76,7 +77,7 @@ def train_all(
             return
         with jax.enable_x64(True), jax.default_device(first._device()), sharing_cores():
             spaces = [gps[k]._space(bounds[k], starts[k]) for k in group]
-            losses = [gps[k]._loss(s) for k, s in zip(group, spaces, strict=True)]
+            losses = [gps[k]._loss(s, Steps.THOUSANDS) for k, s in zip(group, spaces, strict=True)]
             limits = stack_trees([options.limits(space) for space in spaces])
             evolution = options.evolution() if options.method == "global" else None
             for space in spaces if evolution else ():

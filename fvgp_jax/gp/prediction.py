@@ -77,15 +77,12 @@ class Predicting(Stateful):
         return np.asarray(x)
 
     def _solved(self) -> Solved:
-        now = solved(self._posterior())
-        if self.use_inv:
-            last = self._reading()
-            if last.inverted is None:
-                last.inverted = now.state._replace(
-                    factor=now.state.factor.for_predictions(math.inf)
-                )
-            return now._replace(state=last.inverted)
-        return now
+        last = self._reading()
+        if last.solved is None:
+            now = solved(self._posterior())
+            factor = now.state.factor.for_predictions(math.inf if self.use_inv else 0)
+            last.solved = now._replace(state=now.state._replace(factor=factor))
+        return last.solved
 
     def _axis(self, direction: Any) -> int:
         if not isinstance(direction, int | np.integer) or not 0 <= direction < self.input_dim:
@@ -127,7 +124,7 @@ class Predicting(Stateful):
         observed = self._observed
         if direction is not None:
             return observed.scale * self._slopes(mean_at, x, direction)
-        mean = np.asarray((now or solved(self._posterior())).pointwise(mean_at, x))
+        mean = np.asarray((now or self._solved()).pointwise(mean_at, x))
         return observed.scale * mean + (observed.offset + observed.scale * self._centre)
 
     def _variances(self, x: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from fvgp_jax.gp.guards import Guarded, locked, scoped
 from fvgp_jax.gp.observations import Observations, given_data
 from fvgp_jax.gp.porting import refusing_4x
 from fvgp_jax.gp.probes import Probe, spread_rows
-from fvgp_jax.inference.posterior import Posterior, State, condition, extended
+from fvgp_jax.inference.posterior import Posterior, Solved, condition, extended
 from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.kernels import matern32
 from fvgp_jax.model.model import Model
@@ -68,7 +68,7 @@ class _Reading:
     data: Data  # without a mean function, y is centred
     probe: Probe
     post: Posterior | None = None
-    inverted: State | None = None  # for `use_inv`
+    solved: Solved | None = None
 
 
 class Stateful(Guarded):

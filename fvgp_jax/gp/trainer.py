@@ -31,7 +31,7 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import explain_failure, loss_in
+from fvgp_jax.training.objective import Steps, explain_failure, loss_in
 from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.warm_start import warm_start
 
@@ -100,6 +100,10 @@ class Options:
     def own_local_search(self) -> bool:
         """Whether our L-BFGS does the local searches, and not SciPy."""
         return self.local_optimizer in ("L-BFGS-B", "dNewton") and not self.constraints
+
+    @property
+    def steps(self) -> Steps:
+        return {"local": Steps.FEW, "mcmc": Steps.COMPILED}.get(self.method, Steps.THOUSANDS)
 
     def local_search(self) -> Any:
         if self.own_local_search:
@@ -173,16 +177,16 @@ class Trainable(Stateful):
                 "call. Pass a function that optimises it as train(method=...)."
             )
 
-    def _loss(self, space: Space, *, compiled: bool = False) -> Loss:
+    def _loss(self, space: Space, steps: Steps) -> Loss:
         """What training minimises, with the functions as they are now."""
         now = self._read()
-        model = check_problem(now.model, now.data, compiled=compiled)
-        return warm_start(loss_in(space, model, now.data, None, compiled=compiled), now.data).loss
+        model = check_problem(now.model, now.data, compiled=steps is Steps.COMPILED)
+        return warm_start(loss_in(space, model, now.data, None, steps), now.data).loss
 
     def _search(self, space: Space, options: Options) -> Params:
         """The best params that a built-in method finds."""
         limits, origin = options.limits(space), np.zeros(len(space.lower))
-        loss = self._loss(space, compiled=options.method == "mcmc")
+        loss = self._loss(space, options.steps)
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))
@@ -310,7 +314,7 @@ class Trainable(Stateful):
         space, hgdl = self._space(hyperparameter_bounds, init_hyperparameters), options.hgdl()
         space.require_bounded("train_async")
         self._require_own_objective()
-        loss = copy.copy(self)._loss(space)  # callbacks see the data as it is now
+        loss = copy.copy(self)._loss(space, options.steps)  # callbacks see the data as it is now
         search = hgdl.run(options.key(), loss, options.limits(space))
         return Training(search, space, hgdl.stop, dask_client)
 

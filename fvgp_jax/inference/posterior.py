@@ -216,7 +216,7 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
     forms, eager = vars(post).setdefault("_forms", {}), not compiled and is_eager()
     if eager not in forms:
         size, prior = len(post.data.y), Prior(model, post.params)
-        if eager and len(state.weights) == size and runs_eagerly(model, post.params, state):
+        if eager and len(state.weights) == size and runs_eagerly(model, size, post.params, state):
             prior, state = Tiled(model, on_host(post.params)), on_host(state)
         elif (
             len(state.weights) == size <= PADDED_UP_TO

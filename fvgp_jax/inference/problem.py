@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
 from fvgp_jax._base.placement import on_cpu
+from fvgp_jax._base.tuning import COMPILED_UP_TO
 from fvgp_jax.data.data import Data, at_capacity, require_single
 from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.model import Model
@@ -18,9 +19,10 @@ from fvgp_jax.solvers.protocol import Sites
 T = TypeVar("T")
 
 
-def runs_eagerly(model: Model, *arrays: PyTree) -> bool:
-    """Whether the algebra on these arrays is NumPy's and LAPACK's, so that no size compiles."""
-    return solver_of(model).eager and is_eager() and on_cpu(arrays)
+def runs_eagerly(model: Model, size: int, *arrays: PyTree, above: int = COMPILED_UP_TO) -> bool:
+    """Whether the algebra for so many points is NumPy's and LAPACK's, so no size compiles."""
+    pays = size > above or not is_rowwise(model)
+    return pays and solver_of(model).eager and is_eager() and on_cpu(arrays)
 
 
 def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
@@ -31,7 +33,7 @@ def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
     size = len(require_single(data).y)
-    in_place = not compiled and is_rowwise(model) and runs_eagerly(model, data.x)
+    in_place = not compiled and is_rowwise(model) and runs_eagerly(model, size, data.x)
     solver_of(model).check(size, plan_of(data), eager=in_place)
     return model.with_column_numbers(data.schema, data.x.shape[1])
 
@@ -70,7 +72,7 @@ def prepared(model: Model, params: Params, data: Data) -> Data:
 
 def posed(model: Model, params: Params, data: Data, *context: PyTree) -> tuple[Prior, Data]:
     """The prior and the data, in the form that the algebra of this call takes."""
-    if runs_eagerly(model, params, data, context):
+    if runs_eagerly(model, len(data.y), params, data, context):
         return Tiled(model, on_host(params)), on_host(data)
     return Prior(model, params), for_compiled(model, data, params, context)
 

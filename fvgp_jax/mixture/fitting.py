@@ -32,7 +32,7 @@ from fvgp_jax.parameters.hints import Hints, starts_of
 from fvgp_jax.parameters.trees import Params, as_params
 from fvgp_jax.solvers import solver_of
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.objective import MEASURED_FROM, training_loss
+from fvgp_jax.training.objective import MEASURED_FROM, Steps, training_loss
 
 _PER_STATION, _PER_ROW = 200, 24  # the bytes that the EM holds of each field
 
@@ -214,7 +214,7 @@ def _smoother(
     if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
         params, bounds, fixed = overrides
         # This refuses too heavy a kernel.
-        training_loss(model, real, params, bounds, fixed, None, compiled=True)
+        training_loss(model, real, params, bounds, fixed, None, Steps.COMPILED)
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real, compiled=True).snapshot(start, x)
     layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)

@@ -9,13 +9,24 @@ from jax.flatten_util import ravel_pytree
 
 from fvgp_jax import means, noise
 from fvgp_jax._base.arrays import Array, aligned_zeros
+from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
-from fvgp_jax._base.tuning import CROSS_TILES, ROW_BLOCKS, SQUARE_TILES, for_size
+from fvgp_jax._base.tuning import (
+    CROSS_TILES,
+    INLINE_NUMBERS,
+    INLINE_POINTS,
+    ROW_BLOCKS,
+    SQUARE_TILES,
+    for_size,
+)
 from fvgp_jax.model.prior import OnHost, Prior
 
 _IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # need no compiling
 _METHODS = {"features": Prior.points, "mean": Prior.mean, "noise": Prior.noise}
+
+# XLA keeps to half of AVX-512's width unless it is asked, which costs a kernel two fifths.
+_compiled_tile = jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 class Tiled(Prior):
@@ -89,12 +100,13 @@ class Tiled(Prior):
         size = for_size(SQUARE_TILES, len(points))
         blocks = _blocks(points, size)
         d_params, d_points = np.zeros((), points.dtype), np.zeros_like(blocks)
+        tiles = aligned_zeros((len(blocks), size, size), weights.dtype)
         for i, rows in enumerate(blocks):
             pulls = []
             for j in range(i, len(blocks)):
-                tile = aligned_zeros((size, size), weights.dtype)
-                _put(tile, weights[i * size :, j * size :])
-                pulls.append(_pull_tile(self._compiled, rows, blocks[j], tile))
+                tiles[j, len(points) - i * size :] = 0
+                _put(tiles[j], weights[i * size :, j * size :])
+                pulls.append(_pull_tile(self._compiled, rows, blocks[j], tiles[j]))
             for j, (d_own, *d_blocks) in enumerate(pulls, i):
                 d_params = d_params + np.asarray(d_own)
                 for k, d_block in zip((i, j), d_blocks, strict=False):
@@ -155,17 +167,23 @@ def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
     return ravel_pytree(jax.vjp(values, prior)[1](weights))[0]
 
 
-@jit
+@_compiled_tile
 def _tile(prior: Prior, rows: Array, columns: Array) -> Array:
     return prior.covariance(rows, columns)
 
 
-@jit
+@_compiled_tile
 def _cross_tile(prior: Prior, new: Array, points: Array) -> tuple[Array, Array]:
-    return prior.covariance(new, points).T, prior.variance(new)
+    def column(points: Array) -> Array:
+        return prior.covariance(new, points).T
+
+    if len(new) > 1:
+        return column(points), prior.variance(new)
+    piece = max(min(INLINE_NUMBERS // points.shape[1], INLINE_POINTS), 1)
+    return map_blocks(column, points, piece, traced=True), prior.variance(new)
 
 
-@jit
+@_compiled_tile
 def _pull_tile(prior: Prior, rows: Array, columns: Array, weights: Array) -> tuple[Array, ...]:
     if prior.model.features is None:  # the points do not depend on the params
         pulled = jax.vjp(lambda prior: prior.covariance(rows, columns), prior)[1](weights)

@@ -188,7 +188,8 @@ def _squared_norms(rows: Array) -> Array:
 
 def _product(rows: Array, vector: Array) -> Array:
     """Without NumPy's own BLAS, whose threads would spin on the cores that SciPy's needs next."""
-    return np.einsum("ij,j->i", rows, vector) if isinstance(rows, np.ndarray) else rows @ vector
+    many = isinstance(rows, np.ndarray) and len(rows) > 1
+    return np.einsum("ij,j->i", rows, vector) if many else rows @ vector
 
 
 def _in_steps(upper: Array, rows: Array) -> Array:

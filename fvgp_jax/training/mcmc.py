@@ -15,7 +15,13 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.optimize import nuts
 from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import ConvergenceWarning, LogPrior, explain_failure, training_loss
+from fvgp_jax.training.objective import (
+    ConvergenceWarning,
+    LogPrior,
+    Steps,
+    explain_failure,
+    training_loss,
+)
 from fvgp_jax.training.warm_start import warm_start
 
 _MAX_R_HAT = 1.1  # Gelman and Rubin's limit; the stricter 1.01 would warn of most short runs
@@ -52,7 +58,7 @@ def sample_params(
         devices: JAX devices to shard the chains over.
     """
     key = as_key(key)
-    loss = training_loss(model, data, params, bounds, fixed, log_prior, compiled=True)
+    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.COMPILED)
     loss = warm_start(loss, data).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
     samples = sample_loss(key, loss, log_prior is not None, plan, explain_failure)

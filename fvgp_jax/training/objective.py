@@ -1,5 +1,6 @@
 """What training maximises, and the result that it returns."""
 
+import enum
 import warnings
 from collections.abc import Callable
 from dataclasses import field
@@ -16,7 +17,7 @@ from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.snapshots import snapshot
-from fvgp_jax._base.tuning import UNPADDED_FROM
+from fvgp_jax._base.tuning import COMPILED_UP_TO, LONG_SEARCH_COMPILED_UP_TO, UNPADDED_FROM
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.failures import require_factorized
 from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
@@ -42,6 +43,14 @@ from fvgp_jax.training.defaults import resolve
 LogPrior: TypeAlias = Callable[[Params], Array]
 
 MEASURED_FROM = 2000  # points; with fewer, even 250 arrays of N × N fit the limit
+
+
+class Steps(enum.Enum):
+    """How a method calls the loss, which decides whether compiling for its size pays."""
+
+    FEW = enum.auto()
+    THOUSANDS = enum.auto()
+    COMPILED = enum.auto()  # inside a compiled loop
 
 
 class ConvergenceWarning(UserWarning):
@@ -120,22 +129,23 @@ def training_loss(
     bounds: Any,
     fixed: Any,
     log_prior: LogPrior | None,
-    *,
-    compiled: bool = False,
+    steps: Steps = Steps.FEW,
 ) -> Loss:
     """Check the arguments that all training functions share, and pose their problem."""
-    checked = check_problem(model, data, compiled=compiled)
+    checked = check_problem(model, data, compiled=steps is Steps.COMPILED)
     space = Space.of(resolve(model, data, params, bounds, fixed), data.x.dtype)
     start = space.unflatten(space.start)
     model = checked.snapshot(start, data.x)
-    return loss_in(space, model, data, snapshot(log_prior, start), compiled=compiled)
+    return loss_in(space, model, data, snapshot(log_prior, start), steps)
 
 
 def loss_in(
-    space: Space, model: Model, data: Data, log_prior: LogPrior | None, *, compiled: bool = False
+    space: Space, model: Model, data: Data, log_prior: LogPrior | None, steps: Steps
 ) -> Loss:
-    """The loss of a checked problem. `compiled` is for a method that compiles it whole."""
-    if not compiled and runs_eagerly(model, data):
+    """The loss of a checked problem."""
+    compiled = steps is Steps.COMPILED
+    above = COMPILED_UP_TO if steps is Steps.FEW else LONG_SEARCH_COMPILED_UP_TO
+    if not compiled and runs_eagerly(model, len(data.y), data, above=above):
         return EagerLoss(Objective(model, log_prior, on_host(data.unlabelled())), space)
     data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM

@@ -13,7 +13,7 @@ from fvgp_jax.optimize.evolution import Evolution
 from fvgp_jax.optimize.hgdl import HGDL, Restarts
 from fvgp_jax.optimize.search import Limits
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
+from fvgp_jax.training.objective import Fit, LogPrior, Steps, result, training_loss
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -41,7 +41,8 @@ def fit_global(
         generations: The most that are bred. It stops once 30 in a row gain under one nat.
     """
     key = as_key(key)
-    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
+    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS)
+    loss = warm_start(loss, data).loss
     loss.space.require_bounded("fit_global")
     method = Evolution(population, generations)
     return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key), data)
@@ -94,7 +95,8 @@ def find_optima(
         client: A Dask client whose workers run the walkers.
     """
     key = as_key(key)
-    loss = warm_start(training_loss(model, data, params, bounds, fixed, log_prior), data).loss
+    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS)
+    loss = warm_start(loss, data).loss
     if loss.is_traced():
         raise TypeError("find_optima cannot run under a transform. Use fit_global there.")
     search = HGDL(walkers, rounds, restarts, deflation_radius, client=client)
