@@ -6,6 +6,8 @@ A constant that belongs to a method, and so changes its results, stands beside t
 import math
 from typing import TypeVar
 
+import jax
+
 T = TypeVar("T")
 
 # Numbers that are worked on at once, on a CPU: 512 kB, which stay in a core's own cache.
@@ -53,6 +55,11 @@ DIAGONAL_BLOCK = 64
 
 # The fewest rows that a periodogram is compiled for. Its transform costs more than they do.
 PERIODOGRAM_ROWS = 8192
+
+# On a CPU, JAX 0.9 multiplies matrices at a third of LAPACK's speed. Later versions match it, but
+# copy a factor for each solve. From these sizes on, compiled code avoids the slower operation.
+XLA_MULTIPLIES_FAST = jax.__version_info__ >= (0, 10)
+LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
 
 # Sizes at which a compiled likelihood takes one more strip: less arithmetic, more to compile.
 MORE_STRIPS_FROM = (160, 900, 2500)

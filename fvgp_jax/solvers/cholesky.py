@@ -14,7 +14,7 @@ from fvgp_jax._base.arrays import Array, aligned_zeros, is_traced, namespace
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.threads import threads_for
-from fvgp_jax._base.tuning import SLOW_SOLVES_UP_TO
+from fvgp_jax._base.tuning import PRODUCTS_FROM, SLOW_SOLVES_UP_TO, XLA_MULTIPLIES_FAST
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import lapack, triangular
@@ -22,9 +22,6 @@ from fvgp_jax.solvers.gaussian import floored_noise, remaining_variance, white_l
 from fvgp_jax.solvers.protocol import Factor, Sites
 from fvgp_jax.solvers.strips import strip_edges
 from fvgp_jax.solvers.triangular import cholesky, unwhiten, whiten, with_diagonal
-
-# JAX 0.9 solves with a large factor in place. Later versions copy it, and solve more slowly.
-_STEPS_FROM = 900 if jax.__version_info__ >= (0, 10) else math.inf
 
 # Beyond this condition number of U, a product with U⁻¹ would lose digits of small variances.
 _WELL_CONDITIONED = 1e3
@@ -64,7 +61,8 @@ class Cholesky(Factor):
         if not isinstance(self.upper, np.ndarray):
             if self.inverse is not None:
                 return cross @ self.inverse
-            return (_in_steps if len(self.upper) >= _STEPS_FROM else whiten)(self.upper, cross)
+            in_steps = XLA_MULTIPLIES_FAST and len(self.upper) >= PRODUCTS_FROM
+            return (_in_steps if in_steps else whiten)(self.upper, cross)
         if len(cross) == 1:
             return whiten(self.upper, cross[0])[None]
         cross = np.require(cross, requirements="FW")

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.tuning import MORE_STRIPS_FROM
+from fvgp_jax._base.placement import on_cpu
+from fvgp_jax._base.tuning import LAPACK_ALONE_FROM, MORE_STRIPS_FROM, XLA_MULTIPLIES_FAST
 from fvgp_jax.model.prior import OnHost, Prior
 from fvgp_jax.solvers.gaussian import floored_noise, pull_diagonal, white_log_density
 from fvgp_jax.solvers.protocol import Sites
@@ -103,6 +104,18 @@ def _invert(panels: list[Panel]) -> tuple[list[Array], Array]:
     return strips, weights
 
 
+def _invert_by_solves(system: System) -> tuple[list[Array], Array, Array]:
+    """The same as `_invert`, and the log density, by LAPACK alone: a quarter more arithmetic."""
+    size = len(system.noise)
+    padded = [jnp.pad(strip, ((size - len(strip), 0), (0, 0))) for strip in system.strips]
+    ((upper, _, white),), value = eliminate(system._replace(strips=(jnp.hstack(padded).T,)))
+    strips = []
+    for height, width in (strip.shape for strip in system.strips):
+        trailing, rows = upper[-height:, -height:], jnp.eye(width, height, dtype=upper.dtype)
+        strips.append(unwhiten(trailing, whiten(trailing, rows)).T)
+    return strips, unwhiten(upper, white), value
+
+
 def log_density_and_gradient(
     system: System,
 ) -> tuple[Array, tuple[tuple[Array, ...], Array, Array]]:
@@ -110,8 +123,11 @@ def log_density_and_gradient(
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.
     """
-    panels, value = eliminate(system)
-    precisions, weights = _invert(panels)
+    if not XLA_MULTIPLIES_FAST and len(system.noise) >= LAPACK_ALONE_FROM and on_cpu():
+        precisions, weights, value = _invert_by_solves(system)
+    else:
+        panels, value = eliminate(system)
+        precisions, weights = _invert(panels)
     precision = jnp.concatenate([jnp.diagonal(strip) for strip in precisions])
     d_diagonal = jnp.where(system.valid, weights**2 - precision, 0) / 2
     d_variance, d_noise = pull_diagonal(_prior_variance(system), system.noise, d_diagonal)
