@@ -34,7 +34,11 @@ class System(NamedTuple):
         points = sites.points
         whole = whole or isinstance(prior.model.kernel, OnHost)
         edges = [0, len(points)] if whole else strip_edges(len(points))
-        strips = tuple(prior.covariance(points[s:], points[s:t]) for s, t in pairwise(edges))
+        pairs = [(points[s:], points[s:t]) for s, t in pairwise(edges)]
+        if _by_lapack_alone(len(points)):  # in the order in memory that it takes
+            strips = tuple(prior.covariance(own, below).T for below, own in pairs)
+        else:
+            strips = tuple(prior.covariance(*pair) for pair in pairs)
         return System(strips, sites.finite_noise, residual, sites.valid)
 
 
@@ -43,6 +47,10 @@ def strip_edges(size: int) -> list[int]:
     count = 1 + sum(size >= threshold for threshold in MORE_STRIPS_FROM)
     width = size // count // 16 * 16 + 8  # rows of 2ᵏ numbers would collide in the cache
     return [width * i for i in range(count)] + [size]
+
+
+def _by_lapack_alone(size: int) -> bool:
+    return not XLA_MULTIPLIES_FAST and size >= LAPACK_ALONE_FROM and on_cpu()
 
 
 def _prior_variance(system: System) -> Array:
@@ -107,8 +115,8 @@ def _invert(panels: list[Panel]) -> tuple[list[Array], Array]:
 def _invert_by_solves(system: System) -> tuple[list[Array], Array, Array]:
     """The same as `_invert`, and the log density, by LAPACK alone: a quarter more arithmetic."""
     size = len(system.noise)
-    padded = [jnp.pad(strip, ((size - len(strip), 0), (0, 0))) for strip in system.strips]
-    ((upper, _, white),), value = eliminate(system._replace(strips=(jnp.hstack(padded).T,)))
+    padded = [jnp.pad(strip.T, ((0, 0), (size - len(strip), 0))) for strip in system.strips]
+    ((upper, _, white),), value = eliminate(system._replace(strips=(jnp.vstack(padded),)))
     strips = []
     for height, width in (strip.shape for strip in system.strips):
         trailing, rows = upper[-height:, -height:], jnp.eye(width, height, dtype=upper.dtype)
@@ -123,7 +131,7 @@ def log_density_and_gradient(
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.
     """
-    if not XLA_MULTIPLIES_FAST and len(system.noise) >= LAPACK_ALONE_FROM and on_cpu():
+    if _by_lapack_alone(len(system.noise)):
         precisions, weights, value = _invert_by_solves(system)
     else:
         panels, value = eliminate(system)
