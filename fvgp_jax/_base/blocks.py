@@ -9,8 +9,9 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.padding import pad_rows
-from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.placement import on_cpu, placed_like
 from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.tuning import BLOCKS_ELSEWHERE, BLOCKS_ON_CPU
 
 T = TypeVar("T")
 
@@ -32,9 +33,10 @@ def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, trac
 def block_size(count: int, width: int) -> int:
     """How many of `count` points to take at once, if each needs about `width` numbers.
 
-    About 4 MB, but enough for fast BLAS; and one of few sizes, so that few are compiled.
+    It is one of few sizes, so that few are compiled.
     """
-    most = min(max(2**19 >> width.bit_length() - 1, 256), 4096)
+    numbers, least, most = BLOCKS_ON_CPU if on_cpu() else BLOCKS_ELSEWHERE
+    most = min(max(numbers >> width.bit_length() - 1, least), most)
     return min(most, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
 
 

@@ -31,6 +31,10 @@ INLINE_POINTS, INLINE_NUMBERS = 16, 128
 # The rows that a mean, a noise or features take at once, for up to so many points.
 ROW_BLOCKS = ((1, 1), (1024, 256), (math.inf, 4096))
 
+# For a compiled prediction: the numbers in a block, and its fewest and most points. A CPU wants
+# 4 MB, but enough for fast BLAS. An accelerator wants enough to hide each transfer.
+BLOCKS_ON_CPU, BLOCKS_ELSEWHERE = (2**19, 256, 4096), (2**24, 1024, 16384)
+
 # New points that an eager prediction takes at once: BLAS is no faster with more.
 PREDICTION_BLOCK = 1024
 

@@ -24,6 +24,8 @@ Columns: TypeAlias = tuple[Column, ...]
 Convert: TypeAlias = Callable[[Kernel, Params, Columns], Kernel]
 Features: TypeAlias = Callable[[Array, Params, Array, int], Array]
 
+OPERATORS: dict[str, Callable[[object, object], "BaseKernel"]] = {}  # `composed` provides them
+
 
 class BaseKernel:
     """A kernel that takes `+` and `*`. Subclasses are frozen dataclasses, so equal by value."""
@@ -78,24 +80,18 @@ class BaseKernel:
         return cls(**{"kernel" if name == "inner" else name: v for name, v in saved.items()})
 
     def __add__(self, other: Kernel) -> "BaseKernel":
-        return _combined("+", self, other)
+        return OPERATORS["+"](self, other)
 
     def __radd__(self, other: Kernel | int) -> "BaseKernel":
         starts_sum = type(other) is int and other == 0  # as in sum([...])
-        return self if starts_sum else _combined("+", other, self)
+        return self if starts_sum else OPERATORS["+"](other, self)
 
     def __mul__(self, other: Kernel) -> "BaseKernel":
-        return _combined("*", self, other)
+        return OPERATORS["*"](self, other)
 
     def __rmul__(self, other: Kernel | int) -> "BaseKernel":
         starts_product = type(other) is int and other == 1  # as in math.prod([...])
-        return self if starts_product else _combined("*", other, self)
-
-
-def _combined(symbol: str, left: object, right: object) -> BaseKernel:
-    from fvgp_jax.kernels.composed import Product, Sum  # subclasses, so they import this module
-
-    return (Sum if symbol == "+" else Product).of(left, right)
+        return self if starts_product else OPERATORS["*"](other, self)
 
 
 def _snake_case(name: str) -> str:

@@ -12,7 +12,15 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.schema import Column
-from fvgp_jax.kernels.base import BaseKernel, Columns, Convert, Kernel, Wrapper, as_kernel
+from fvgp_jax.kernels.base import (
+    OPERATORS,
+    BaseKernel,
+    Columns,
+    Convert,
+    Kernel,
+    Wrapper,
+    as_kernel,
+)
 from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.ranges import Parameter
@@ -154,6 +162,9 @@ class Product(_Terms):
         for i, name in enumerate(others, start=1):
             defaults[name] = with_unit_variance(self._term_defaults(i, unitless))
         return defaults
+
+
+OPERATORS.update({"+": Sum.of, "*": Product.of})
 
 
 def with_unit_variance(defaults: Defaults) -> Defaults:

@@ -15,6 +15,7 @@ import fvgp_jax as fv
 MODEL, KEY = fv.Model(), jax.random.key(0)
 MEMBERS = [fv.Data(*oracles.problem(size, size)) for size in (30, 12, 45, 26, 19, 60, 23)]
 BATCH = fv.stack([MEMBERS[0], MEMBERS[3]])
+two_devices = pytest.mark.skipif(jax.device_count() != 2, reason="a CPU is split in two for these")
 
 
 @pytest.fixture(scope="module")
@@ -109,9 +110,11 @@ def test_mixtures_under_vmap_and_over_devices():
     assert_close(batched, [quantile(member, devices=jax.devices()) for member in members], 1e-6)
 
 
-def test_arrays_stay_on_their_device():
+@two_devices
+@pytest.mark.parametrize("size", [25, 40])  # compiled, and eager
+def test_arrays_stay_on_their_device(size):
     device = jax.devices()[1]
-    data = fv.Data(*jax.device_put(oracles.problem(), device))
+    data = fv.Data(*jax.device_put(oracles.problem(size), device))
     found = fv.fit(MODEL, data)
     post = fv.condition(MODEL, found.params, data)
     results = (
@@ -155,6 +158,7 @@ def test_float32_networks_as_features_and_mean():
     assert slopes["variance"].dtype == np.float64
 
 
+@two_devices
 def test_fit_many_gives_every_device_a_member_and_bounds_all_threads_together(monkeypatch):
     chunks, threads = [], []
 
@@ -173,6 +177,7 @@ def test_fit_many_gives_every_device_a_member_and_bounds_all_threads_together(mo
         assert threads[0] * max(64 * count * size**2 for count, size in chunks) <= max_memory
 
 
+@two_devices
 def test_a_sharded_solver_takes_placed_data():
     device, model = jax.devices()[1], fv.Model(solver=fv.Vecchia(29, jax.devices()))
     x, y = oracles.problem(30, 30)
@@ -185,6 +190,7 @@ def test_a_sharded_solver_takes_placed_data():
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+@two_devices
 def test_devices_inside_a_users_mesh(kind, lone):
     model, data = fv.Model(solver=fv.Vecchia(29, jax.devices())), MEMBERS[0]
     with jax.set_mesh(jax.make_mesh((2,), ("mine",), (kind,))):
@@ -196,6 +202,7 @@ def test_devices_inside_a_users_mesh(kind, lone):
             fv.fit_many(MODEL, [data], devices=jax.devices()[:1])
 
 
+@two_devices
 def test_arrays_that_are_sharded_over_explicit_axes(lone):
     def pipeline(data):
         found = fv.fit(MODEL, data)
