@@ -109,7 +109,7 @@ class Data:
         return [(GetAttrKey(name), getattr(self, name)) for name in self._leaves], self.schema
 
     @classmethod
-    def tree_unflatten(cls, schema: Schema, leaves: Sequence[Array]) -> "Data":
+    def tree_unflatten(cls, schema: Schema, leaves: Sequence[PyTree]) -> "Data":
         # JAX rebuilds pytrees from batched arrays and placeholders, which the checks would refuse.
         data = object.__new__(cls)
         vars(data).update(zip(cls._leaves, leaves, strict=True), schema=schema)

@@ -127,7 +127,7 @@ def central_difference(function: Callable[[float], Array], step: float) -> np.nd
 
 
 def partial_differences(
-    function: Callable[[Array], Array], h: np.ndarray, step: float
+    function: Callable[[Array], Array], h: Array, step: float
 ) -> Iterator[Array]:
     """The derivative in each entry of h in turn, with a step relative to that entry."""
 

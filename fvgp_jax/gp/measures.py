@@ -34,7 +34,7 @@ class Measuring(Predicting):
         return x, self._gaussian(x), jax.device_get(given)
 
     def _measurement_noise(self) -> float:
-        floor = 1e-12 * self._prior().variance(self.x_data).mean()
+        floor = 1e-12 * float(self._prior().variance(self.x_data).mean())
         return self._observed.scale**2 * max(self.variances.mean(), floor)
 
     @scoped

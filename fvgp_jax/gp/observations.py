@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.pytrees import read_only
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
@@ -33,7 +34,7 @@ def given_data(dimension: int, x_data: Any, y_data: Any, variances: Any) -> Data
     return Data(x, y, noise_variance=known).unchecked(schema=table.schema)
 
 
-def normalization(y: np.ndarray, normalize: bool) -> tuple[float, float]:
+def normalization(y: Array, normalize: bool) -> tuple[float, float]:
     """The offset and the scale that bring values, (N,), to [0, 1]; or that leave them."""
     return (float(y.min()), float(np.ptp(y)) or 1.0) if normalize else (0.0, 1.0)
 

@@ -94,7 +94,7 @@ class Predicting(Stateful):
     def _difference(self, answer: Callable[[Array], Array], x: np.ndarray, axis: int) -> np.ndarray:
         data, move = self._observed.data, np.eye(self.input_dim)[axis][None]
         spread = Hints(data.x, data.y, data.valid).spread(data.x[:, axis])
-        step = 2.0 ** np.round(np.log2(_STEP_IN_X * spread))  # one that x + step holds exactly
+        step = 2.0 ** round(math.log2(_STEP_IN_X * spread))  # one that x + step holds exactly
         return central_difference(lambda t: answer(x + t * move), step)
 
     def _joint(self, answer: Callable[..., Array], x: np.ndarray, direction: Any) -> np.ndarray:

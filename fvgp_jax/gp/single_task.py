@@ -8,7 +8,6 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.inputs import as_floats
-from fvgp_jax.gp.likelihood import Likelihood
 from fvgp_jax.gp.measures import Measuring
 from fvgp_jax.gp.state import default_kernel
 from fvgp_jax.gp.trainer import Trainable
@@ -32,7 +31,7 @@ def _method(formula: Callable[..., Array]) -> Any:
     return staticmethod(call)
 
 
-class GP(Measuring, Likelihood, Trainable):
+class GP(Measuring, Trainable):
     """A single-task Gaussian process with fvGP's interface: NumPy in and out, always float64.
 
     Args:

@@ -159,16 +159,16 @@ class Stateful(Guarded):
 
     def _adopt(self, observed: Observations, h: np.ndarray, *, appended: bool = False) -> None:
         """Take on new data and hyperparameters, or raise and keep the old."""
-        before = self._observed, self._h, self._last
+        before = old, _, last = self._observed, self._h, self._last
         self._observed, self._h, self._last = observed, h, None  # callbacks may read the new ones
         try:
-            self._posterior(before[2].post if appended and self._continues(*before[::2]) else None)
+            self._posterior(self._continued(old, last) if appended else None)
         except BaseException:
             self._observed, self._h, self._last = before
             raise
 
-    def _continues(self, old: Observations, last: _Reading | None) -> bool:
-        """Whether the last factorisation holds for all but a few of the points."""
+    def _continued(self, old: Observations, last: _Reading | None) -> Posterior | None:
+        """The last posterior, if its factorisation holds for all but a few of the points."""
         size, now = len(old.data.y), self._reading()
         if (
             last is None
@@ -177,10 +177,12 @@ class Stateful(Guarded):
             or now.model.solver != last.model.solver
             or not np.array_equal(self.variances[:size], old.data.noise_variance + old.level)
         ):
-            return False
+            return None
+        unchanged = now.model.kernel == last.model.kernel
         if isinstance(now.model.kernel, OnHost):
-            return last.probe.continues(self._prior(), self.x_data, last.post.state.factor.variance)
-        return now.model.kernel == last.model.kernel
+            variance = last.post.state.factor.variance
+            unchanged = last.probe.continues(self._prior(), self.x_data, variance)
+        return last.post if unchanged else None
 
     def _posterior(self, shorter: Posterior | None = None) -> Posterior:
         """The posterior now; made from that of the first rows, if one is given."""
@@ -266,7 +268,7 @@ class Stateful(Guarded):
             readings += [prior.covariance(x[spread_rows(len(x))], x).sum(axis=0)]
         if self._function(1) is not None:
             readings += [prior.mean(x)]
-        return readings
+        return list(map(np.asarray, readings))
 
     @locked
     def description(self) -> dict[str, Any]:
@@ -325,18 +327,18 @@ class Stateful(Guarded):
     @property
     def x_data(self) -> np.ndarray:
         """The positions, (N, D)."""
-        return self._observed.data.x
+        return np.asarray(self._observed.data.x)
 
     @property
     def y_data(self) -> np.ndarray:
         """The values, (N,); between 0 and 1 with `normalize_y`."""
-        return self._observed.data.y
+        return np.asarray(self._observed.data.y)
 
     @property
     def variances(self) -> np.ndarray:
         """The noise variances, (N,), on the scale of `y_data`."""
         observed = self._observed
-        return read_only(observed.data.noise_variance + observed.level)
+        return read_only(np.add(observed.data.noise_variance, observed.level))
 
     @property
     def point_number(self) -> int:
@@ -348,10 +350,10 @@ class Stateful(Guarded):
     def prior_covariance(self) -> np.ndarray:
         """The kernel's matrix at the data plus the noise variances, (N, N)."""
         matrix = self._prior().covariance(self.x_data, self.x_data)
-        return read_only(matrix + np.diag(self.variances))
+        return read_only(np.add(matrix, np.diag(self.variances)))
 
     @property
     @scoped
     def prior_mean_vec(self) -> np.ndarray:
         """The prior mean at the data, (N,)."""
-        return read_only(self._prior().mean(self.x_data) + self._centre)
+        return read_only(np.add(self._prior().mean(self.x_data), self._centre))

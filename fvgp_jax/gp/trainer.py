@@ -14,8 +14,8 @@ from fvgp_jax._base.snapshots import is_built_in
 from fvgp_jax.data import inputs
 from fvgp_jax.gp.background import Training
 from fvgp_jax.gp.guards import in_float64, locked, scoped
+from fvgp_jax.gp.likelihood import Likelihood
 from fvgp_jax.gp.scipy_search import Constraint, ScipySearch
-from fvgp_jax.gp.state import Stateful
 from fvgp_jax.inference.likelihood import log_likelihood_of
 from fvgp_jax.inference.problem import check_problem, posed, prepared
 from fvgp_jax.noise import noise_default
@@ -146,7 +146,7 @@ def _restarts_without_noise(
     return np.column_stack([chosen, np.full(len(chosen), optima[0, -1])])
 
 
-class Trainable(Stateful):
+class Trainable(Likelihood):
     """Where no variances were given, the built-in methods also learn the one noise level."""
 
     def _space(self, hyperparameter_bounds: Any, init_hyperparameters: Any) -> Space:

@@ -72,7 +72,7 @@ def predict_averaged(
 
     model = check_problem(model, data).snapshot(as_params(take(draws, 0), data.x.dtype), data.x)
 
-    def at(i: Array) -> Prediction:
+    def at(i: Array | int) -> Prediction:
         post = condition(model, take(draws, i), data)
         return on_host(predict(post, x_new, with_noise=with_noise))
 

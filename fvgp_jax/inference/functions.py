@@ -104,6 +104,7 @@ def sample_function(
 def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, count: int) -> _Path:
     sites, weights = state.factor.sites, state.weights
     key, weight_key, noise_key = jax.random.split(key, 3)
+    prior_weights: Array
     if anchors is None:
         prior_weights = jax.random.normal(weight_key, (count,), weights.dtype)
     else:

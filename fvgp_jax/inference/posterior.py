@@ -12,7 +12,7 @@ from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, namespace,
 from fvgp_jax._base.blocks import map_points, map_unpadded
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.placement import placed_like, to_device_of
-from fvgp_jax._base.pytrees import STATIC, read_only
+from fvgp_jax._base.pytrees import STATIC, read_only, take
 from fvgp_jax._base.tuning import PADDED_UP_TO, PREDICTION_BLOCK
 from fvgp_jax.data.data import Data, require_single
 from fvgp_jax.data.inputs import as_queries
@@ -194,7 +194,7 @@ class Solved(NamedTuple):
             result = function(Prior(prior.model, prior.params), state, x)
         else:
             result = function(prior, state, pad_rows(x, capacity(len(x)), repeat=True))
-            result = on_host(result)[..., *[slice(len(x))] * axes]
+            result = take(result, (..., *[slice(len(x))] * axes))
         if not is_traced(result):
             values = np.asarray(result)
             require_finite_at(values.diagonal() if axes == 2 else values[0], prior, x)

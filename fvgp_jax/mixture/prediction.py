@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.precision import jit
@@ -58,7 +58,7 @@ def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
     return inputs.as_new_inputs(x_new, fitted.x, fitted.schema)
 
 
-def _distribution(fitted: MixtureFit, *parts: Array) -> Any:
+def _distribution(fitted: MixtureFit, *parts: PyTree) -> Any:
     if fitted.centre.shape[-1] > 1:
         return replace(VectorMixture(*parts), names=fitted.schema.outputs)
     return replace(Mixture(*parts), lower=fitted.lower, upper=fitted.upper)
@@ -94,14 +94,14 @@ def _in_user_units(fitted: MixtureFit, fields: Array, uncertainty: Array) -> tup
     members = jnp.split(channels.log_weight[..., 0], np.cumsum(fitted.sizes)[:-1], axis=1)
     weights = jnp.hstack([fitted.shares[i] * jax.nn.softmax(w) for i, w in enumerate(members)])
     means = fitted.centre[None, None] + scale * channels.mean
-    doubt = scale**2 * Channels.of(uncertainty).mean
+    of_means = scale**2 * Channels.of(uncertainty).mean
     root = scale[..., None] * channels.mixing() * jnp.exp(channels.log_variance / 2)[..., None, :]
     covariances = (
-        root @ root.mT + doubt[..., None] * jnp.eye(scale.size, dtype=doubt.dtype)[None, None]
+        root @ root.mT + of_means[..., None] * jnp.eye(scale.size, dtype=of_means.dtype)[None, None]
     )
     if scale.size == 1:
-        return weights, means[..., 0], covariances[..., 0, 0], doubt[..., 0]
-    return weights, means, covariances, doubt
+        return weights, means[..., 0], covariances[..., 0, 0], of_means[..., 0]
+    return weights, means, covariances, of_means
 
 
 @jit

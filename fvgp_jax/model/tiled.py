@@ -127,7 +127,7 @@ class Tiled(Prior):
 
 def _blocks(rows: Array, size: int) -> np.ndarray:
     """(N, F) as (blocks, size, F), where the last row fills the last block."""
-    return rows.take(_numbers(-(-len(rows) // size), size), axis=0, mode="clip")
+    return np.asarray(rows).take(_numbers(-(-len(rows) // size), size), axis=0, mode="clip")
 
 
 @functools.lru_cache(maxsize=16)

@@ -39,12 +39,9 @@ class Cholesky(Factor):
     @staticmethod
     def of(prior: Prior, sites: Sites) -> "Cholesky":
         if isinstance(prior, Tiled):
-            upper, variance = factorized_in_place(prior, sites)
-        else:
-            matrix = prior.covariance(sites.points, sites.points)
-            variance = matrix.diagonal()
-            upper = cholesky(with_noise(matrix, sites))
-        return Cholesky(sites, upper, variance)
+            return Cholesky(sites, *factorized_in_place(prior, sites))
+        matrix = prior.covariance(sites.points, sites.points)
+        return Cholesky(sites, cholesky(with_noise(matrix, sites)), matrix.diagonal())
 
     @property
     def usable(self) -> Array:  # type: ignore[override]
@@ -65,7 +62,7 @@ class Cholesky(Factor):
             return (_in_steps if in_steps else whiten)(self.upper, cross)
         if len(cross) == 1:
             return whiten(self.upper, cross[0])[None]
-        cross = np.require(cross, requirements="FW")
+        cross = np.require(np.asarray(cross), requirements=["F", "W"])
         with threads_for(cross.size * len(self.upper) / 2):
             if self.inverse is None:
                 lapack.solve(self.upper, cross)

@@ -51,4 +51,6 @@ def with_diagonal(matrix: Array, diagonal: Array) -> Array:
     if isinstance(matrix, np.ndarray):
         np.fill_diagonal(matrix, diagonal)
         return matrix
-    return jnp.where(jnp.eye(*matrix.shape, dtype=bool), diagonal[None], matrix)  # XLA fuses this
+    return jnp.where(
+        jnp.eye(len(matrix), len(diagonal), dtype=bool), diagonal[None], matrix
+    )  # XLA fuses this

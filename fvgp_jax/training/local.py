@@ -94,7 +94,7 @@ def _best_space(
 ) -> tuple[Space, Outcome]:
     if not traced:
         ended = [on_host(search(space)) for space in spaces]
-        summed = stack_trees([outcome._replace(point=None) for outcome in ended])
+        summed = stack_trees([outcome._replace(point=np.zeros(0)) for outcome in ended])
         i = best_index(summed, tolerance)
         return spaces[i], ended[i]._replace(steps=summed.steps.sum(dtype=np.int32))
     if len({jax.tree.structure(space) for space in spaces}) > 1:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import for_solver, prepared
 from fvgp_jax.model.prior import Prior
@@ -49,7 +49,7 @@ def warm_start(
         plan, stride = thinned
         part = loss.with_data(Prepared.of(whole, jax.device_put(plan)))
         search = run(optimizer or LBFGS(), part, Limits.of(space, _ROUGHLY, allowed), point)
-        point, steps = on_host(search.point), steps + int(search.steps)
+        point, steps = np.asarray(search.point), steps + int(search.steps)
         rule, prior = (
             optimizer or LBFGS.continuing(search, stride),
             Prior(model, space.params(point)),
@@ -57,6 +57,6 @@ def warm_start(
         key, before = solver.plan_key(prior, data.x, data.valid), key
         if np.array_equal(key, before):
             break
-        plan = prepared(model, prior.params, data).padded(len(whole.y)).plan
+        plan = plan_of(prepared(model, prior.params, data).padded(len(whole.y)))
         loss = loss.with_data(Prepared.of(whole, jax.device_put(plan)))
     return WarmStart(loss, rule, point, steps)
