@@ -10,7 +10,8 @@ from jax.core import Tracer
 from jax.extend.core import take_current_trace
 from jax.tree_util import tree_leaves
 
-Array: TypeAlias = jax.Array | np.ndarray  # a tracer is a jax.Array
+# A tracer is a jax.Array, and so is what users get back.
+Array: TypeAlias = jax.Array | np.ndarray
 PyTree: TypeAlias = Any
 
 _CACHE_LINE = 64  # bytes

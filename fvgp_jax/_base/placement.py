@@ -26,7 +26,7 @@ def _device_of(source: PyTree) -> Any:
     return None
 
 
-def placed_like(tree: T, source: PyTree) -> T:
+def placed_like(tree: PyTree, source: PyTree) -> PyTree:
     """A result as JAX arrays, on the device that `source` was put on (else the default one)."""
     if is_traced(tree):
         return tree

@@ -65,8 +65,10 @@ PERIODOGRAM_ROWS = 8192
 XLA_MULTIPLIES_FAST = jax.__version_info__ >= (0, 10)
 LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
 
-# Sizes at which a compiled likelihood takes one more strip: less arithmetic, more to compile.
-MORE_STRIPS_FROM = (160, 900, 2500)
+# The strips of a compiled likelihood, for up to so many points: more save arithmetic, but take
+# longer to compile. On a GPU each takes two seconds, and they save nothing on a small matrix.
+STRIPS_ON_CPU = ((159, 1), (899, 2), (2499, 3), (math.inf, 4))
+STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 
 
 # Columns of the inputs that XLA fuses into one pass over the distances; more only slow compilation.

@@ -40,7 +40,7 @@ _STEP_IN_X = 1e-5
 
 
 def _variance_at(prior: Prior, state: State, x: Array) -> Array:
-    return moments_at(prior, state, x).variance
+    return moments_at(prior, state, x)[1]
 
 
 def _covariance(now: Solved, x: Array) -> Array:

@@ -26,7 +26,7 @@ from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.triangular import cholesky, with_diagonal
 
 
-def sample(key: Array, post: Posterior, x_new: Any, count: int) -> Array:
+def sample(key: Array, post: Posterior, x_new: Any, count: int) -> jax.Array:
     """Joint draws of the function at `x_new`, (M, D), without noise: (count, M).
 
     It costs M³. Points may repeat, and may be those of the data. For T outputs at points without

@@ -29,7 +29,7 @@ from fvgp_jax.solvers.prepared import plan_of
 _checked: deque[Model] = deque(maxlen=16)
 
 
-def log_likelihood(model: Model, params: Params, data: Data) -> Array:
+def log_likelihood(model: Model, params: Params, data: Data) -> jax.Array:
     """log p(y | x, params), a scalar.
 
     Differentiable, to any order and in either mode, in `params`, in the data, and in values that

@@ -80,7 +80,7 @@ class Posterior(Conditioned):
         return condition(self.model, self.params, self.data)
 
     @property
-    def log_likelihood(self) -> Array:
+    def log_likelihood(self) -> jax.Array:
         """The log marginal likelihood; -inf if the factorisation failed under a transform."""
         post = self.current()
         if post.state.log_likelihood is None:
@@ -88,7 +88,7 @@ class Posterior(Conditioned):
         return placed_like(post.state.log_likelihood, post.state)
 
     @property
-    def jitter(self) -> Array:
+    def jitter(self) -> jax.Array:
         """The most variance that was added to a point's noise to keep the matrix factorisable."""
         factor = self.state.factor
         return placed_like(jitter(*on_host((factor.variance, factor.sites))), factor)
@@ -200,7 +200,7 @@ class Solved(NamedTuple):
             require_finite_at(values.diagonal() if axes == 2 else values[0], prior, x)
         return result
 
-    def placed(self, values: T, *sources: PyTree) -> T:
+    def placed(self, values: PyTree, *sources: PyTree) -> PyTree:
         """Values as JAX arrays, on the device that the user put the data or the sources on."""
         return placed_like(values, (self.data.x, *sources, self.prior.params))
 

@@ -4,6 +4,8 @@ import math
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
+
 from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
@@ -18,11 +20,11 @@ from fvgp_jax.model.prior import Prior, compiled_unless_eager
 class Prediction(NamedTuple):
     """A mean and a variance for each point, both (M,)."""
 
-    mean: Array
-    variance: Array
+    mean: jax.Array
+    variance: jax.Array
 
     @property
-    def std(self) -> Array:
+    def std(self) -> jax.Array:
         """The standard deviation, (M,)."""
         return namespace(self.variance).sqrt(self.variance)
 
@@ -49,7 +51,7 @@ def predict(
     mean, variance = now.pointwise(moments_at, x, with_noise=bool(with_noise))
     if noise_variance is not None:
         variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
-    return now.placed(Prediction(mean.reshape(shape), variance.reshape(shape)), x)
+    return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
 
 
 def known_noise(
@@ -68,10 +70,12 @@ def known_noise(
 
 
 @partial(compiled_unless_eager, static="with_noise")
-def moments_at(prior: Prior, state: State, x: Array, with_noise: bool = False) -> Prediction:
+def moments_at(
+    prior: Prior, state: State, x: Array, with_noise: bool = False
+) -> tuple[Array, Array]:
     """`predict` for one block of checked points."""
     shift, variance = state.factor.moments(prior, state.weights, prior.points(x))
-    return Prediction(prior.mean(x) + shift, variance + prior.noise(x) if with_noise else variance)
+    return prior.mean(x) + shift, variance + prior.noise(x) if with_noise else variance
 
 
 @compiled_unless_eager
@@ -80,7 +84,7 @@ def mean_at(prior: Prior, state: State, x: Array) -> Array:
     return prior.mean(x) + state.factor.shift(prior, state.weights, prior.points(x))
 
 
-def covariance(post: Posterior, x_new: Any) -> Array:
+def covariance(post: Posterior, x_new: Any) -> jax.Array:
     """The posterior covariance of the function at `x_new`: (M, D) to (M, M), without noise.
 
     For T outputs at points without an output number, it is (M, T, M, T).
@@ -105,13 +109,13 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
     now = solved(post)
     x, shape = now.queries(x_new)
     mean, variance = now.pointwise(_term_at, x, name=name)
-    return now.placed(Prediction(mean.reshape(shape), variance.reshape(shape)), x)
+    return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
 
 
 @partial(compiled_unless_eager, static="name")
-def _term_at(prior: Prior, state: State, x: Array, name: str) -> Prediction:
+def _term_at(prior: Prior, state: State, x: Array, name: str) -> tuple[Array, Array]:
     term = type(prior)(Model(as_kernel(prior.model.kernel).summand(name)), prior.params)
-    return Prediction(*state.factor.moments(prior, state.weights, prior.points(x), term))
+    return state.factor.moments(prior, state.weights, prior.points(x), term)
 
 
 def leave_one_out(post: Posterior) -> Prediction:
@@ -122,12 +126,12 @@ def leave_one_out(post: Posterior) -> Prediction:
     solved(post)
     prior, state, data = now = solved(planned(post))
     left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(len(state.weights)))
-    return now.placed(take(left_out, slice(len(data.y))))
+    return Prediction(*now.placed(take(left_out, slice(len(data.y)))))
 
 
 @compiled_unless_eager
-def _left_out(prior: Prior, state: State, data: Data) -> Prediction:
+def _left_out(prior: Prior, state: State, data: Data) -> tuple[Array, Array]:
     data, factor = data.filled(), state.factor
     xp = namespace(data)
     variance = 1 / xp.where(data.valid, factor.inverse_diagonal(prior), math.nan)
-    return Prediction(data.y - variance * factor.solve(prior, system_of(prior, data)[1]), variance)
+    return data.y - variance * factor.solve(prior, system_of(prior, data)[1]), variance

@@ -11,7 +11,13 @@ import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.placement import on_cpu
-from fvgp_jax._base.tuning import LAPACK_ALONE_FROM, MORE_STRIPS_FROM, XLA_MULTIPLIES_FAST
+from fvgp_jax._base.tuning import (
+    LAPACK_ALONE_FROM,
+    STRIPS_ELSEWHERE,
+    STRIPS_ON_CPU,
+    XLA_MULTIPLIES_FAST,
+    for_size,
+)
 from fvgp_jax.model.prior import OnHost, Prior
 from fvgp_jax.solvers.gaussian import floored_noise, pull_diagonal, white_log_density
 from fvgp_jax.solvers.protocol import Sites
@@ -44,7 +50,7 @@ class System(NamedTuple):
 
 def strip_edges(size: int) -> list[int]:
     """Where to cut K. More strips save arithmetic, but each adds to the time to compile."""
-    count = 1 + sum(size >= threshold for threshold in MORE_STRIPS_FROM)
+    count = for_size(STRIPS_ON_CPU if on_cpu() else STRIPS_ELSEWHERE, size)
     width = size // count // 16 * 16 + 8  # rows of 2ᵏ numbers would collide in the cache
     return [width * i for i in range(count)] + [size]
 
