@@ -67,7 +67,7 @@ LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
 
 # The strips of a compiled likelihood, for up to so many points: more save arithmetic, but take
 # longer to compile. On a GPU each takes two seconds, and they save nothing on a small matrix.
-STRIPS_ON_CPU = ((159, 1), (899, 2), (2499, 3), (math.inf, 4))
+STRIPS_ON_CPU = ((87, 1), (159, 2), (899, 3), (math.inf, 4))
 STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 
 

@@ -15,7 +15,7 @@ X, Y = oracles.problem()
 MODEL = fv.Model()
 
 
-@pytest.mark.parametrize("size", [25, 170, 930])  # one, two and three strips
+@pytest.mark.parametrize("size", [25, 100, 170, 930])  # one to four strips
 def test_value_and_gradient_match_sklearn(size):
     x, y = oracles.problem(size)
     kernel = 1.3 * sk.Matern(PARAMS["lengthscale"], nu=1.5) + sk.WhiteKernel(0.05)
@@ -42,7 +42,7 @@ def test_derivatives_in_the_data_in_both_modes():
         assert_close(flat(jax.jit(mode(ours))(at)), expected, 1e-7)
 
 
-@pytest.mark.parametrize("size", [12, 165])
+@pytest.mark.parametrize("size", [12, 90])
 def test_hessian(size):
     x, y = oracles.problem(size)
     x[1] = x[0]
