@@ -34,6 +34,7 @@ def test_the_class(kernel):
     assert gp._posterior().state.weights.device.platform == "gpu"
     assert_close(gp.posterior_mean(NEW)["f(x)"], expected()[0])
     assert_close(gp.posterior_covariance(NEW)["S"], expected()[1])
+    assert_close(gp.prior_covariance, oracles.noisy_covariance(PARAMS, X))
     slope = differences(lambda t: expected(t)[0], 0.0)[0]
     assert_close(gp.posterior_mean_grad(NEW, 0)["df/dx"], slope, 1e-7)
     on_cpu = GP(2, X, Y, H, 0.05)

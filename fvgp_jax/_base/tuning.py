@@ -45,14 +45,12 @@ THREADED_FROM = 5e7
 # products, which OpenBLAS runs two to three times as fast.
 INVERTED_WHOLE = 96
 
-
 # Up to this size a solve with many rows takes twice as long as a product with the inverse.
 SLOW_SOLVES_UP_TO = 2000
 
 # Points up to which a matrix is padded for compiled code. Copying a larger one costs more than
 # compiling for it.
 PADDED_UP_TO = 4000
-
 
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
@@ -70,6 +68,18 @@ LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
 STRIPS_ON_CPU = ((87, 1), (159, 2), (899, 3), (math.inf, 4))
 STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 
+# Neighbours that one search of a tree returns (64 MB), and the points from which it uses threads.
+SEARCHED_AT_ONCE, SEARCH_THREADED_FROM = 2**22, 500
+
+# Axes times columns that Vecchia's metric tries at once. All would take 193 F² numbers.
+METRIC_ENTRIES = 2**10
+
+# Matrix entries in one device's chunk of `fit_many`: about a second, so that progress shows and
+# Ctrl-C works. Above so many members there are two chunks at least, for a second core.
+CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64
+
+# Stations beyond which a mixture's fields are smoothed one at a time, to bound the memory.
+FIELDS_TOGETHER_UP_TO = 1000
 
 # Columns of the inputs that XLA fuses into one pass over the distances; more only slow compilation.
 UNROLLED_COLUMNS = 32
@@ -83,7 +93,6 @@ CELL_WIDTH = 16
 
 # Numbers that a method of `Mixture` works on at once, which holds its temporaries near 16 MB.
 MIXTURE_ENTRIES = 2**21
-
 
 # An eager L-BFGS pads its vectors to this many entries, so that smaller models share compiled code.
 # At 32, compiling takes half as long again.

@@ -337,9 +337,11 @@ class GGMP(Guarded):
     def posterior_mixture(self, x_pred: Any) -> Mixture:
         """The whole predicted distribution at `x_pred`, (M, D). Its methods need x64 to be on."""
         x = self._points(x_pred)
-        means, doubt = _moments(self.gps, x)
+        means, uncertainty = _moments(self.gps, x)
         within = np.array([likelihood.variance.mean() for likelihood in self.likelihoods])
-        return Mixture(np.tile(self._weights(), (len(means), 1)), means, doubt + within, doubt)
+        return Mixture(
+            np.tile(self._weights(), (len(means), 1)), means, uncertainty + within, uncertainty
+        )
 
     def _points(self, x_pred: Any) -> Table:
         self._require("initGPs")

@@ -26,6 +26,7 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import OnHost, Prior, is_rowwise
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.protocol import Solver
 
 _CALLBACKS = (
@@ -67,6 +68,7 @@ class _Reading:
     model: Model
     data: Data  # without a mean function, y is centred
     probe: Probe
+    use_inv: bool
     post: Posterior | None = None
     solved: Solved | None = None
 
@@ -209,7 +211,7 @@ class Stateful(Guarded):
         last = self._last
         if (
             last is None
-            or last.model.solver is not self.solver
+            or (last.model.solver, last.use_inv) != (self.solver, self.use_inv)
             or not (
                 is_rowwise(last.model)
                 or last.probe.equals(Probe.of(Prior(last.model, self._params()), self.x_data))
@@ -222,8 +224,10 @@ class Stateful(Guarded):
         """The functions as they are now, globals and attributes included."""
         data, mean = self._observed.data, self._piece(1)
         model = Model(self._piece(0), mean or means.zero, noise.constant, solver=self.solver)
+        if self.use_inv and not solver_of(model).exact:
+            raise ValueError(f"use_inv has no meaning with {self.solver}. Leave it out.")
         values = Probe.of(Prior(check_problem(model, data), self._params()), data.x)
-        return _Reading(model, data.unchecked(y=data.y - self._centre), values)
+        return _Reading(model, data.unchecked(y=data.y - self._centre), values, self.use_inv)
 
     def _piece(self, which: int) -> Any:
         name, function = _CALLBACKS[which], self._function(which)

@@ -36,6 +36,9 @@ from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.warm_start import warm_start
 
 _EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
+_WARMUP = 20, 150  # steps: the fewest that adapt at all, and as many as `sample_params` takes
+_NOISY_START = 1e3  # times the default level, which makes it a tenth of y's variance
+_ROUNDS_OF_GLOBAL = 3  # of HGDL, where it stands in for evolution to honour a local optimiser
 
 # The options that each method has no use for. Changing one from its default is refused.
 _HGDL_ONLY = ("global_optimizer", "deflation_radius", "dask_client")
@@ -122,7 +125,7 @@ class Options:
         return jax.random.key(seed, impl=inputs.GENERATOR)
 
     def hgdl(self) -> HGDL:
-        rounds = self.max_iter if self.method == "hgdl" else min(self.max_iter, 3)
+        rounds = self.max_iter if self.method == "hgdl" else min(self.max_iter, _ROUNDS_OF_GLOBAL)
         restarts = self.global_optimizer
         if callable(restarts):
             restarts = partial(_restarts_without_noise, restarts)
@@ -189,7 +192,7 @@ class Trainable(Likelihood):
         loss = self._loss(space, options.steps)
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
-            plan = Plan(options.pop_size, draws, min(max(draws, 20), 150))
+            plan = Plan(options.pop_size, draws, int(np.clip(draws, *_WARMUP)))
             samples = sample_loss(
                 options.key(), loss, False, plan, explain_failure, options.tolerance
             )
@@ -198,7 +201,7 @@ class Trainable(Likelihood):
             starts = list(spread_starts(space, options.pop_size))
             if self._observed.level and not self._observed.learned:
                 # From the tiny default level, noisy data is explained as a rough function.
-                starts.append(np.r_[origin[:-1], np.log(1e3)])
+                starts.append(np.r_[origin[:-1], np.log(_NOISY_START)])
             outcomes = [options.local_search()(loss, limits, start) for start in starts]
         elif options.method == "global" and options.own_local_search:
             space.require_bounded('The method "global"')

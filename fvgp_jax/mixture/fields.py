@@ -20,7 +20,7 @@ from fvgp_jax._base.devices import Devices, shard_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.threads import imported, in_background
-from fvgp_jax._base.tuning import CACHED_ENTRIES
+from fvgp_jax._base.tuning import CACHED_ENTRIES, FIELDS_TOGETHER_UP_TO
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.inference.likelihood import log_likelihood_of
@@ -32,8 +32,13 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import solver_of
 
-_ONE_AT_A_TIME = 1000  # stations, beyond which fields are smoothed singly
 _PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components that fade away
+_POWER_UNIT = 0.3  # of the power, in a learner's point, whose steps are all of like size
+_OWN_BOX = np.array([[0, -30], [4, 30]])  # of those two entries: a power up to 1.2, any shift
+_MOST_VARIANCE = 9  # of a standardised field; more comes from stations that barely see a component
+_MOST_LEFT_OUT = 100  # a variance that stands for "unknown", and stays finite
+# Adam with a short memory, since each round of EM changes the data that the last gradient was for.
+_ADAM = {"b1": 0.5, "b2": 0.8, "eps": 1e-2}
 
 
 class Observed(NamedTuple):
@@ -104,12 +109,12 @@ class Smoother:
         schedule = np.ones((), ones.dtype), np.zeros((), np.int32)
         calls = partial(self.smooth, *arguments, *schedule), partial(self.trained, *arguments)
         # On large data the calls themselves cost more time and memory than their compilation.
-        return in_background(*calls if ones.size <= _ONE_AT_A_TIME else ())
+        return in_background(*calls if ones.size <= FIELDS_TOGETHER_UP_TO else ())
 
     def _each_field(self, function: Any, fields: PyTree, *shared: Array) -> Any:
         # The fields go through vmap in blocks that fit the cache and serve every K.
         size = len(self.layout.y)
-        block = 1 if size > _ONE_AT_A_TIME else 3 * min(max(CACHED_ENTRIES // size**2, 1), 4)
+        block = 1 if size > FIELDS_TOGETHER_UP_TO else 3 * min(max(CACHED_ENTRIES // size**2, 1), 4)
         shape = fields[1].values.shape[:2]
         flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
         traced = is_traced(self, fields)
@@ -123,13 +128,13 @@ class Smoother:
         weights = valid / (noise + 1) / jnp.sum(valid / (noise + 1))
         centre = weights @ values
         variance = weights @ (values - centre) ** 2 + 1 / jnp.sum(valid / noise)
-        return centre, jnp.sqrt(jnp.minimum(variance, 9) + 1e-12)
+        return centre, jnp.sqrt(jnp.minimum(variance, _MOST_VARIANCE) + 1e-12)
 
     def problem(
         self, point: Array, observed: Observed, centre: Array, scale: Array
     ) -> tuple[Field, Data, Array]:
         """The regression problem for g: its description, its data, and each station's scale."""
-        centre, power = centre + scale * point[-1], 0.3 * point[-2]
+        centre, power = centre + scale * point[-1], _POWER_UNIT * point[-2]
         local = scale * jnp.exp(power * observed.log_spread)
         y, noise = (observed.values - centre) / local, observed.noise / local**2
         about = Field(self.space.params(point[:-2]), centre, scale, power, y, noise)
@@ -198,11 +203,11 @@ def _smooth(
         values + noise * d_values,
         noise * jnp.clip(1 - noise * precision, 0, 1),
         values + d_values / precision,
-        jnp.clip(1 / precision - noise, 0, 100),
+        jnp.clip(1 / precision - noise, 0, _MOST_LEFT_OUT),
     )
     adam = optax.ScaleByAdamState(jnp.int32(age), learner.momentum, learner.second_moment)
-    step, adam = optax.scale_by_adam(b1=0.5, b2=0.8, eps=1e-2).update(slope, adam)
-    own = np.array([[0, -30], [4, 30]], slope.dtype)  # the ranges of the power and the shift
+    step, adam = optax.scale_by_adam(**_ADAM).update(slope, adam)
+    own = _OWN_BOX.astype(slope.dtype)
     lower, upper = jnp.r_[smoother.space.lower, own[0]], jnp.r_[smoother.space.upper, own[1]]
     point = jnp.clip(learner.point + (rate * step).astype(step.dtype), lower, upper)
     return Learner(point, adam.mu, adam.nu), smoothed

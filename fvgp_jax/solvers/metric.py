@@ -11,6 +11,7 @@ from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.precision import jit
+from fvgp_jax._base.tuning import METRIC_ENTRIES
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.parameters.hints import Hints
 
@@ -34,7 +35,7 @@ def located(prior: Prior, points: Array, valid: Array) -> tuple[Array, Array]:
         rising = jnp.log(lost) + 1e-6 * log_steps  # strictly, as interpolation needs
         return jnp.interp(jnp.log(_LOST), rising, log_steps)
 
-    block = min(max(2**10 // len(spread), 1), len(spread))  # all at once would take 193 F² numbers
+    block = min(max(METRIC_ENTRIES // len(spread), 1), len(spread))
     axes = jnp.arange(len(spread))
     log_scales = map_blocks(jax.vmap(log_scale), axes, block, traced=True) + jnp.log(spread)
     scales = jnp.exp(_ROUNDING * jnp.round((log_scales - log_scales.min()) / _ROUNDING))

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fvgp_jax._base.threads import imported
+from fvgp_jax._base.tuning import SEARCH_THREADED_FROM, SEARCHED_AT_ONCE
 
 _LEVELS = 4  # thinned copies of the data that a prediction also draws neighbours from
-_THINNING = 4
+_THINNING = 4  # from one to the next, which in a plane doubles the spacing
+_MOST_PER_LEVEL = 25  # neighbours from each copy; they only have to surround a gap
+_MOST_EXTRA = 30  # nearest points beyond the likelihood's count: noisy data needs many to average
 
 
 def _tree(points: np.ndarray) -> Any:
@@ -24,9 +27,9 @@ def _shuffled(valid: np.ndarray) -> np.ndarray:
 
 
 def _nearest(tree: Any, points: np.ndarray, count: int) -> np.ndarray:
-    return tree.query(points, count, workers=-1 if len(points) > 500 else 1)[1].reshape(
-        len(points), count
-    )
+    return tree.query(points, count, workers=-1 if len(points) > SEARCH_THREADED_FROM else 1)[
+        1
+    ].reshape(len(points), count)
 
 
 def conditioning_sets(points: np.ndarray, valid: np.ndarray, count: int) -> np.ndarray:
@@ -38,13 +41,11 @@ def conditioning_sets(points: np.ndarray, valid: np.ndarray, count: int) -> np.n
     while end > 1:
         # Most of the tree precedes the rows of its last third, so a few spare neighbours suffice.
         begin, tree = max(2 * end // 3, 1), _tree(points[:end])
-        waiting, asked = (
-            tree.indices[tree.indices >= begin],
-            3 * count // 2 + 4,
-        )  # in the tree's order
+        waiting = tree.indices[tree.indices >= begin]  # in the tree's order, for the cache
+        asked = 3 * count // 2 + 4
         while waiting.size:
             short = []
-            for rows in np.array_split(waiting, -(-len(waiting) * asked // 2**22)):
+            for rows in np.array_split(waiting, -(-len(waiting) * asked // SEARCHED_AT_ONCE)):
                 found = _nearest(tree, points[rows], min(asked, end))
                 earlier = found < rows[:, None]
                 first = np.argsort(~earlier, axis=1, kind="stable")[:, :count]
@@ -57,12 +58,12 @@ def conditioning_sets(points: np.ndarray, valid: np.ndarray, count: int) -> np.n
 
 
 def _nearest_count(count: int) -> int:
-    return count + min(count + 10, 30)  # noisy data needs many to average over
+    return count + min(count + 10, _MOST_EXTRA)
 
 
 def prediction_width(count: int) -> int:
     """How many neighbours `prediction_sets` returns."""
-    return _nearest_count(count) + _LEVELS * min(-(-count // 2), 25)
+    return _nearest_count(count) + _LEVELS * min(-(-count // 2), _MOST_PER_LEVEL)
 
 
 class _Index(NamedTuple):

@@ -17,6 +17,7 @@ from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.snapshots import snapshot
 from fvgp_jax._base.threads import cores, sharing_cores
+from fvgp_jax._base.tuning import CHUNK_ENTRIES, ONE_CHUNK_UP_TO
 from fvgp_jax.data.data import Data, require_alike, stack
 from fvgp_jax.inference.problem import check_problem, prepared, read_params
 from fvgp_jax.model.model import Model
@@ -28,9 +29,6 @@ from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
 from fvgp_jax.training.objective import Fit, LogPrior
 from fvgp_jax.training.overrides import as_bounds
-
-# In matrix entries for each device: about a second, so that progress shows and Ctrl-C works.
-_WORK_PER_CHUNK = 2**21
 
 
 def fit_many(
@@ -121,9 +119,9 @@ def _chunks(
         # Smaller members fill the devices that would stand idle.
         members, waiting = np.split(waiting, [-(-alike // devices) * devices])
         rows = int(-(-sizes[members].max() // 8) * 8)
-        most = min(_WORK_PER_CHUNK * devices // rows**2, max_memory / _memory(model, rows))
+        most = min(CHUNK_ENTRIES * devices // rows**2, max_memory / _memory(model, rows))
         most = max(int(most) // devices, 1) * devices
-        count = max(-(-len(members) // most), 1 + (len(members) > 64))  # work for a second core
+        count = max(-(-len(members) // most), 1 + (len(members) > ONE_CHUNK_UP_TO))
         for chunk in np.resize(members, (count, -(-len(members) // count))):
             yield chunk, rows
 

@@ -13,6 +13,7 @@ from oracles import assert_close, compilations, differences, run_python
 from scipy import stats
 from scipy.spatial.distance import cdist
 
+from fvgp_jax import Vecchia
 from fvgp_jax.gp import GP, fvGP
 from fvgp_jax.kernels import matern32
 
@@ -308,6 +309,8 @@ def test_refusals():
         GP(2, X, Y, H, normalise_y=True)
     with pytest.raises(RuntimeError, match="JAX sees only"):
         GP(2, X, Y, H, compute_device="tpu")
+    with pytest.raises(ValueError, match="use_inv has no meaning"):
+        GP(2, X, Y, H, use_inv=True, solver=Vecchia())
     with pytest.raises(ValueError, match="needs 3"):
         GP(2, X, Y, [1, 1])
     with pytest.raises(ValueError, match=r"x_pred has shape \(2, 3\)"):
