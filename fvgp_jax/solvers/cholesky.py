@@ -101,7 +101,7 @@ class Cholesky(Factor):
         if isinstance(prior, Tiled):
             matrix = prior.upper_triangle(new)
             with threads_for(white.size * len(white) / 2):
-                lapack.subtract_gram(matrix, np.asarray(white))
+                lapack.add_gram(matrix, np.asarray(white), -1.0)
             return with_diagonal(matrix + matrix.T, diagonal)
         # The prior's matrix is read once and entry by entry, so XLA needs no array to hold it.
         explained = white @ white.T
@@ -121,16 +121,10 @@ class Cholesky(Factor):
             identity = with_diagonal(aligned_zeros((size, size), upper.dtype), np.ones(size))
             return _put(identity, upper, 0, 0)
 
-        noise = pad_rows(noise, size) + np.where(np.arange(size) < count, 0, np.inf).astype(
-            noise.dtype
-        )
-        sites, inverse = Sites(pad_rows(points, size, repeat=True), noise), self.inverse
-        return Cholesky(
-            sites,
-            enlarged(self.upper),
-            pad_rows(self.variance, size).copy(),
-            jax.tree.map(enlarged, inverse),
-        )
+        masked = np.where(np.arange(size) < count, 0, np.inf).astype(noise.dtype)
+        sites = Sites(pad_rows(points, size, repeat=True), pad_rows(noise, size) + masked)
+        upper, inverse = jax.tree.map(enlarged, (self.upper, self.inverse))
+        return Cholesky(sites, upper, pad_rows(self.variance, size).copy(), inverse)
 
     def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> "Cholesky":
         """In O(N² M). A NumPy factor, which `padded` has just copied, is overwritten."""
@@ -139,9 +133,8 @@ class Cholesky(Factor):
         xp, own = namespace(cross), _take(cross.T, start, count)
         variance, own = own.diagonal(), with_noise(xp.array(own), more)
         white = self._whiten(xp.where(more.valid[:, None], cross, 0))
-        upper = _put(
-            _put(self.upper, white.T, 0, start), cholesky(own - white @ white.T), start, start
-        )
+        upper = _put(self.upper, white.T, 0, start)
+        upper = _put(upper, cholesky(own, less=white), start, start)
         return Cholesky(sites, upper, _put(self.variance[None], variance[None], 0, start)[0])
 
     def for_predictions(self, count: float) -> "Cholesky":

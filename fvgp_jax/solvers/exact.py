@@ -76,7 +76,8 @@ class Exact(Solver):
             return value, np.zeros(()), sites, residual
         with threads_for(len(matrix) ** 3 / 6):
             lapack.invert(matrix)
-            lapack.square(matrix, np.asarray(weights))
+            lapack.square(matrix)
+            lapack.add_gram(matrix, np.asarray(weights), -1.0)
         slope = matrix.diagonal() * sites.valid / 2
         d_variance, d_noise = pull_diagonal(variance, sites.finite_noise, slope)
         np.fill_diagonal(matrix, d_variance)

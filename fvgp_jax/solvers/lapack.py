@@ -20,6 +20,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
+# From about 15,500 rows, OpenBLAS's threaded syrk overruns a buffer and crashes, and with it potrf
+# and lauum. So a larger triangle than this is halved, which costs no time.
+LARGEST_SYMMETRIC = 6000
+
 
 @functools.cache
 def _routine(name: str, dtype: np.dtype) -> Any:
@@ -43,8 +47,21 @@ def _call(name: str, dtype: np.dtype, *args: Any) -> None:
     _routine(name, dtype)(*pointers)
 
 
+def _halves(upper: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A, B and C of [[A, B], [0, C]], cut at a cache line."""
+    half = len(upper) // 16 * 8
+    return upper[:half, :half], upper[:half, half:], upper[half:, half:]
+
+
 def factorize(upper: np.ndarray) -> None:
     """A symmetric matrix's triangle becomes U with UᵀU = matrix; NaN if there is none."""
+    if len(upper) > LARGEST_SYMMETRIC:
+        first, corner, last = _halves(upper)
+        factorize(first)
+        solve(first, corner.T)
+        add_gram(last, corner.T, -1.0)
+        factorize(last)
+        return
     failed = ctypes.c_int64(0)
     _call("potrf", upper.dtype, b"L", len(upper), upper, ctypes.byref(failed))
     if failed.value:
@@ -75,20 +92,40 @@ def invert(upper: np.ndarray) -> None:
     if len(upper) <= INVERTED_WHOLE:
         _call("trtri", upper.dtype, b"L", b"N", len(upper), upper, 0)
         return
-    half = len(upper) // 16 * 8
-    first, corner, last = upper[:half, :half], upper[:half, half:], upper[half:, half:]
+    first, corner, last = _halves(upper)
     invert(first)
     invert(last)
     multiply(last, corner)
     _apply("trmm", first, corner.T, True, -1.0)
 
 
-def square(upper: np.ndarray, less: np.ndarray) -> None:
-    """U becomes the triangle of U Uᵀ - less lessᵀ, for a vector `less`, (N,)."""
-    _call("lauum", upper.dtype, b"L", len(upper), upper, 0)
-    _call("syr", upper.dtype, b"L", len(upper), -1.0, less, upper)
+def square(upper: np.ndarray) -> None:
+    """U becomes the triangle of U Uᵀ."""
+    if len(upper) <= LARGEST_SYMMETRIC:
+        _call("lauum", upper.dtype, b"L", len(upper), upper, 0)
+        return
+    first, corner, last = _halves(upper)
+    square(first)
+    add_gram(first, corner, 1.0)
+    _apply("trmm", last, corner, True, 1.0)
+    square(last)
 
 
-def subtract_gram(upper: np.ndarray, rows: np.ndarray) -> None:
-    """A symmetric matrix's triangle, (M, M), loses rows rowsᵀ, for rows (M, N) in Fortran order."""
-    _call("syrk", upper.dtype, b"L", b"N", *rows.shape, -1.0, rows.T, 1.0, upper)
+def add_gram(upper: np.ndarray, rows: np.ndarray, scale: float) -> None:
+    """A symmetric matrix's triangle, (M, M), gains scale rows rowsᵀ, for rows (M, K) or (M,)."""
+    if len(rows) != len(upper):
+        raise ValueError(f"Rows of shape {rows.shape} do not fit a triangle of {len(upper)}.")
+    if rows.ndim == 1:
+        _call("syr", upper.dtype, b"L", len(upper), scale, rows, upper)
+        return
+    by_columns = rows.strides[1] != rows.itemsize
+    flags, stored = ((b"N", b"T"), np.transpose) if by_columns else ((b"T", b"N"), np.asarray)
+    if len(upper) <= LARGEST_SYMMETRIC:
+        _call("syrk", upper.dtype, b"L", flags[0], *rows.shape, scale, stored(rows), 1.0, upper)
+        return
+    first, corner, last = _halves(upper)
+    above, below = rows[: len(first)], rows[len(first) :]
+    add_gram(first, above, scale)
+    add_gram(last, below, scale)
+    sizes, factors = (len(below), *above.shape), (stored(below), stored(above))
+    _call("gemm", upper.dtype, *flags, *sizes, scale, *factors, 1.0, corner)

@@ -8,18 +8,26 @@ import numpy as np
 from scipy.linalg import blas
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.limits import MAX_POINTS
 from fvgp_jax._base.threads import threads_for
 from fvgp_jax.solvers import lapack
 
 
-def cholesky(matrix: Array) -> Array:
-    """U for a symmetric matrix, (N, N); NaN if it is not positive definite."""
-    if not isinstance(matrix, np.ndarray):
+def cholesky(matrix: Array, less: Array | None = None) -> Array:
+    """U for a symmetric matrix, (N, N), minus less lessᵀ; NaN if that is not positive definite."""
+    if isinstance(matrix, np.ndarray):
+        upper = np.ascontiguousarray(np.triu(matrix))
+        with threads_for(len(upper) ** 3 / 6):
+            if less is not None:
+                lapack.add_gram(upper, np.asarray(less), -1.0)
+            lapack.factorize(upper)
+        return upper
+    matrix, half = matrix if less is None else matrix - less @ less.T, len(matrix) // 2
+    if len(matrix) <= MAX_POINTS:  # XLA calls the same OpenBLAS, which crashes not far beyond
         return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-    upper = np.ascontiguousarray(np.triu(matrix))
-    with threads_for(len(upper) ** 3 / 6):
-        lapack.factorize(upper)
-    return upper
+    first = cholesky(matrix[:half, :half])
+    below = whiten(first, matrix[:half, half:].T)
+    return jnp.block([[first, below.T], [0 * below, cholesky(matrix[half:, half:], below)]])
 
 
 def whiten(upper: Array, rows: Array, *, transposed: bool = False) -> Array:

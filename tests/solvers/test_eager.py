@@ -18,6 +18,7 @@ from fvgp_jax.inference import problem
 from fvgp_jax.inference.likelihood import gradient_of
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.solvers import lapack, triangular
 
 MODEL = fv.Model(
     fv.kernels.matern52,
@@ -123,3 +124,19 @@ def test_the_threads_of_blas_are_left_as_they_were():
         before = threadpoolctl.threadpool_info()
         fv.fit(fv.Model(), fv.Data(*oracles.problem(30)))
         assert threadpoolctl.threadpool_info() == before
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_large_matrices_are_halved_without_a_change(order, monkeypatch):
+    """Whole, OpenBLAS would crash on them. Here 20 rows stand for large."""
+    monkeypatch.setattr(lapack, "LARGEST_SYMMETRIC", 20)
+    monkeypatch.setattr(triangular, "MAX_POINTS", 20)
+    less = np.random.default_rng(0).normal(size=(75, 7)).copy(order)
+    matrix = oracles.noisy_covariance(PARAMS, oracles.problem(75)[0])
+    upper = triangular.cholesky(matrix + less @ less.T, less)
+    assert_close(upper, np.linalg.cholesky(matrix).T)
+    assert_close(jax.jit(triangular.cholesky)(matrix), upper)
+    lapack.invert(upper)
+    lapack.square(upper)
+    assert_close(upper, np.triu(np.linalg.inv(matrix)))
+    assert np.isnan(triangular.cholesky(matrix - np.diag(np.arange(75) == 3) * 9).diagonal()).any()
