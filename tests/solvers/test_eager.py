@@ -87,9 +87,9 @@ def test_new_sizes_compile_nothing():
         gp = GP(2, x, y, [1, 1, 1])
         gp.train([[0.1, 10]] * 3, method="local", max_iter=2), gp.posterior_covariance(x[:3])
 
-    use(20)
+    use(40)
     with compilations() as compiled:
-        for size in (5, 100, 300):
+        for size in (33, 100, 300):
             use(size)
     assert compiled == []
 
