@@ -5,7 +5,7 @@ Peers get the same start and bounds in log space. scikit-learn cannot learn the 
 
 import numpy as np
 
-from benchmarks.harness import arguments, at_its_best, digits, header, isolated, once, row
+from benchmarks.harness import arguments, at_its_best, digits, header, isolated, once, row, timed
 
 
 def problems(count, sizes):
@@ -133,8 +133,8 @@ def measure(library, count, sizes):
 
 def measure_twice(library, count, sizes):
     call = library(problems(count, sizes))
-    first, values = once(call)
-    return {"first": first, "later": once(call)[0], "values": values}
+    times = timed(call, seconds=1, least=1)
+    return times | {"values": times["result"]}
 
 
 def nuts(ours):
@@ -183,12 +183,11 @@ def table(title, results):
 
 
 def main():
-    args = arguments(__doc__, parts=["equal", "ragged", "nuts"])
-    if "equal" in args.parts:
-        for count, sizes in ((200, (48, 60)), (256, (64, 64))):
-            ours = (under_vmap, fit_many)
+    args = arguments(__doc__, parts=["small", "equal", "ragged", "nuts"])
+    for part, count, sizes in (("small", 200, (48, 60)), ("equal", 256, (64, 64))):
+        if part in args.parts:
+            ours, equal = (under_vmap, fit_many), part == "equal"  # peers' batches have no masks
             results = {f.__name__: isolated(measure_twice, f, count, sizes) for f in ours}
-            equal = sizes[0] == sizes[1]  # the peers' batches have no masks
             for peer in (tinygp_loop, gpjax_vmap)[: 1 + equal]:
                 results[peer.__name__] = at_its_best(measure_twice, peer, count, sizes)
             for peer in (sklearn_loop, gpytorch_batch)[: 1 + equal]:

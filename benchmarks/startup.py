@@ -1,4 +1,7 @@
-"""What a new process pays: the import, a first fit, and fits at many sizes. Medians of three."""
+"""What a new process pays: the import, a first fit, and fits at many sizes.
+
+Medians of three runs, or one if it is long.
+"""
 
 import statistics
 
@@ -64,7 +67,8 @@ def fits(library, sizes):
 
 
 def median(*args, threads=None):
-    runs = [isolated(*args, threads=threads) for _ in range(3)]
+    runs = [isolated(*args, threads=threads)]
+    runs += [isolated(*args, threads=threads) for _ in range(2 * (runs[0]["seconds"] < 8))]
     return runs[0] | {"seconds": statistics.median(run["seconds"] for run in runs)}
 
 

@@ -8,6 +8,7 @@ from jax.core import Tracer
 from jax.tree_util import tree_leaves
 
 from fvgp_jax._base.arrays import PyTree, is_traced
+from fvgp_jax._base.precision import jit
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ def placed_like(tree: PyTree, source: PyTree) -> PyTree:
     return jax.device_put(tree, device)
 
 
-@jax.jit
+@jit
 def _identity(tree: T) -> T:
     return tree
 

@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,7 +28,16 @@ def full_precision(function: Function) -> Function:
 
 
 def jit(function: Any = None, **options: Any) -> Any:
-    """`jax.jit` in full precision."""
+    """`jax.jit` in full precision, whose function gets JAX arrays under `disable_jit` too."""
     if function is None:
         return partial(jit, **options)
-    return jax.jit(full_precision(function), **options)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]  # NumPy's would get through
+            args, kwargs = jax.tree.map(
+                lambda a: jnp.asarray(a) if isinstance(a, np.ndarray) else a, (args, kwargs)
+            )
+        return function(*args, **kwargs)
+
+    return jax.jit(full_precision(call), **options)

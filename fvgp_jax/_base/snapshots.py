@@ -109,6 +109,8 @@ def looks_across_rows(function: Any, inputs: Sequence[Array], params: PyTree) ->
     """
     if is_traced(inputs, params) or is_traced(both := _both_ways(function, inputs, params)):
         return False
+    if len(both[0]) not in (len(inputs[0]), 1):  # it holds values for certain rows
+        return True
     whole, alone = np.broadcast_arrays(*on_host(both))
     if not (seen := np.isfinite(whole)).any():
         return False

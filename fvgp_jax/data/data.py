@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey
 
-from fvgp_jax._base.arrays import Array, PyTree, is_traced, namespace, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.placement import replicated, to_device_of
 from fvgp_jax._base.pytrees import (
@@ -188,10 +188,10 @@ def require_single(data: Data) -> Data:
     return data
 
 
-def at_capacity(data: Data, *context: PyTree) -> Data:
+def at_capacity(data: Data) -> Data:
     """The data as compiled code receives it: padded and on its device, unless under a transform."""
     data = data.unlabelled()
-    if is_traced(data, context):
+    if not is_eager():
         return replicated(data)
     return to_device_of(data.padded(capacity(len(data.y))), data)
 

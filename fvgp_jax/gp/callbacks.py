@@ -5,7 +5,7 @@ Its params are `{"h": hyperparameters, "noise_variance": the one level}`.
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -70,11 +70,12 @@ class Callback(OnHost):
     name: str
     function: Callable[..., Array]
     gradient: Callable[..., Any] | None = None
+    _traces: list[bool] = field(default_factory=list, init=False)
 
     def _call(self, *args: Array) -> Array:
         # Copies, so that a function which writes to its arguments changes nothing of ours.
-        copies = (a.copy() if isinstance(a, np.ndarray) else a for a in args)
-        return _shaped(self.name, self.function(*copies), args[:-1])
+        copies = {id(a): a.copy() if isinstance(a, np.ndarray) else a for a in args}
+        return _shaped(self.name, self.function(*(copies[id(a)] for a in args)), args[:-1])
 
     def __call__(self, *args: Any) -> Array:
         *inputs, h = *args[:-1], args[-1]["h"]
@@ -103,7 +104,9 @@ class Callback(OnHost):
 
     def pull(self, inputs: Sequence[Array], params: Params, weights: np.ndarray) -> np.ndarray:
         h, call = params["h"], partial(self._call, *inputs)
-        if self.gradient is None and traces(call, h):
+        if not self._traces:  # asked once: failing to trace takes longer than a small gradient
+            self._traces.append(self.gradient is None and traces(call, h))
+        if self._traces[0]:
             return np.r_[jax.grad(lambda h: jnp.vdot(weights, call(h)))(h), 0]
         return np.r_[self._pull_without_jax(weights, *inputs, h), 0]
 

@@ -88,7 +88,7 @@ class Measuring(Predicting):
         x, noise = self._points(x_pred), self._measurement_noise()
         matrix = self._covariance(x)
         gain = float(info.unchecked_gain(matrix, np.full(len(x), noise)))
-        prior = self._prior().covariance(x, x)
+        prior = self._prior().block(x, x)
         before, now = (
             float(info.unchecked_entropy(m)) for m in (self._observed.scale**2 * prior, matrix)
         )

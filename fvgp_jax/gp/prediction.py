@@ -50,7 +50,7 @@ def _covariance(now: Solved, x: Array) -> Array:
 def _prior_rows(now: Solved, x: Array) -> Array:
     """The prior at x as one array, (M, 1 + M + N): the mean, K(x, x) and K(x, data)."""
     prior = now.prior
-    parts = prior.mean(x)[:, None], prior.covariance(x, x), prior.covariance(x, now.data.x)
+    parts = prior.mean(x)[:, None], prior.block(x, x), prior.covariance(x, now.data.x)
     return namespace(parts).hstack(parts)
 
 

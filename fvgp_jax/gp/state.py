@@ -353,7 +353,7 @@ class Stateful(Guarded):
     @scoped
     def prior_covariance(self) -> np.ndarray:
         """The kernel's matrix at the data plus the noise variances, (N, N)."""
-        matrix = self._prior().covariance(self.x_data, self.x_data)
+        matrix = self._prior().block(self.x_data, self.x_data)
         return read_only(np.add(matrix, np.diag(self.variances)))
 
     @property

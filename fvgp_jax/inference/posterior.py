@@ -217,7 +217,7 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
     if eager not in forms:
         size, prior = len(post.data.y), Prior(model, post.params)
         if eager and len(state.weights) == size and runs_eagerly(model, size, post.params, state):
-            prior, state = Tiled(model, on_host(post.params)), on_host(state)
+            prior, state = Tiled(model, on_host(post.params)), jax.tree.map(_in_c_order, state)
         elif (
             len(state.weights) == size <= PADDED_UP_TO
             and not is_traced(state)
@@ -227,6 +227,10 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
                 state = to_device_of(state.padded(capacity(size)), state)  # to share compiled code
         forms[eager] = Solved(prior, state, post.data)
     return forms[eager]
+
+
+def _in_c_order(array: Array) -> np.ndarray:
+    return np.asarray(array, order="C")
 
 
 def planned(post: Posterior) -> Posterior:

@@ -74,12 +74,12 @@ def posed(model: Model, params: Params, data: Data, *context: PyTree) -> tuple[P
     """The prior and the data, in the form that the algebra of this call takes."""
     if runs_eagerly(model, len(data.y), params, data, context):
         return Tiled(model, on_host(params)), on_host(data)
-    return Prior(model, params), for_compiled(model, data, params, context)
+    return Prior(model, params), for_compiled(model, data)
 
 
-def for_compiled(model: Model, data: Data, *context: PyTree) -> Data:
+def for_compiled(model: Model, data: Data) -> Data:
     """`at_capacity`, unless the model's functions must see the data as it is."""
-    return at_capacity(data, *context) if is_rowwise(model) else data.unlabelled()
+    return at_capacity(data) if is_rowwise(model) else data.unlabelled()
 
 
 def system_of(prior: Prior, data: Data) -> tuple[Sites, Array]:

@@ -140,6 +140,8 @@ def _call(role: str, piece: Callable[..., Array], params: Params, *inputs: Array
         for name in _READ_BESIDE_TERMS if role != "kernel" and is_built_in(piece) else ():
             if isinstance(params.get(name), dict):
                 raise name_clash(name) from error
+        if isinstance(error, jax.errors.JAXTypeError):
+            error.add_note(f"The model's {role} is compiled, so it must be written in jax.numpy.")
         raise
     return namespace(result).asarray(result)
 

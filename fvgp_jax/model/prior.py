@@ -7,9 +7,12 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.snapshots import is_built_in
+from fvgp_jax.kernels.base import parts_of
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.trees import Params
 
@@ -37,6 +40,18 @@ def is_rowwise(model: Model) -> bool:
     return not (isinstance(model.kernel, OnHost) or isinstance(model.mean, OnHost))
 
 
+def _may_add_nugget(kernel: Any) -> bool:
+    """Users' kernels often add a jitter to the diagonal when both inputs are one, or equally long.
+
+    A tile or a strip would get it in the wrong places. So such a kernel never sees inputs of one
+    length, but for k(x, x) at single points, which gives the diagonal.
+    """
+    functions = [part for part, _, _ in parts_of(kernel)]
+    while functions and all(map(is_built_in, functions)):
+        functions = [f.function for f in functions if hasattr(f, "function")]
+    return bool(functions) and not isinstance(kernel, OnHost)
+
+
 @pytree
 class Prior:
     """For compiled code. `Tiled` has the same methods for NumPy arrays.
@@ -58,7 +73,23 @@ class Prior:
         return self.model.noise_at(self.params, x)
 
     def covariance(self, points1: Array, points2: Array) -> Array:
+        if len(points1) == len(points2) > 0 and _may_add_nugget(self.model.kernel):
+            longer = pad_rows(points1, len(points1) + 1, repeat=True)
+            return self.model.covariance(self.params, longer, points2)[:-1]
         return self.model.covariance(self.params, points1, points2)
+
+    def block(self, rows: Array, columns: Array, on_diagonal: Array | bool = True) -> Array:
+        """A `covariance` whose inputs begin with the same points, if it lies on K's diagonal."""
+        matrix = self.covariance(rows, columns)
+        if not _may_add_nugget(self.model.kernel):
+            return matrix
+        xp = namespace(matrix)
+        own = (
+            self.variance(rows)[:, None]
+            if len(rows) < len(columns)
+            else self.variance(columns)[None]
+        )
+        return xp.where(xp.eye(*matrix.shape, dtype=bool) & on_diagonal, own, matrix)
 
     def variance(self, points: Array) -> Array:
         if isinstance(self.model.kernel, OnHost):

@@ -1,7 +1,7 @@
 """`Tiled`: a prior for NumPy arrays of any size, whose compiled parts have a few fixed sizes."""
 
 import functools
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import numpy as np
@@ -88,7 +88,7 @@ class Tiled(Prior):
         blocks = _blocks(points, size)
         for i, rows in enumerate(blocks):
             # JAX works on the later tiles of a row while the earlier ones are copied.
-            tiles = [_tile(self._compiled, rows, block) for block in blocks[i:]]
+            tiles = [_tile(self._compiled, rows, blocks[j], i == j) for j in range(i, len(blocks))]
             for j, tile in enumerate(tiles, i):
                 _put(matrix[i * size :, j * size :], tile, _upper_tile(size) if i == j else None)
         return matrix
@@ -106,7 +106,7 @@ class Tiled(Prior):
             for j in range(i, len(blocks)):
                 tiles[j, len(points) - i * size :] = 0
                 _put(tiles[j], weights[i * size :, j * size :])
-                pulls.append(_pull_tile(self._compiled, rows, blocks[j], tiles[j]))
+                pulls.append(_pull_tile(self._compiled, rows, blocks[j], i == j, tiles[j]))
             for j, (d_own, *d_blocks) in enumerate(pulls, i):
                 d_params = d_params + np.asarray(d_own)
                 for k, d_block in zip((i, j), d_blocks, strict=False):
@@ -168,8 +168,8 @@ def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
 
 
 @_compiled_tile
-def _tile(prior: Prior, rows: Array, columns: Array) -> Array:
-    return prior.covariance(rows, columns)
+def _tile(prior: Prior, rows: Array, columns: Array, on_diagonal: Array) -> Array:
+    return prior.block(rows, columns, on_diagonal)
 
 
 @_compiled_tile
@@ -184,9 +184,12 @@ def _cross_tile(prior: Prior, new: Array, points: Array) -> tuple[Array, Array]:
 
 
 @_compiled_tile
-def _pull_tile(prior: Prior, rows: Array, columns: Array, weights: Array) -> tuple[Array, ...]:
+def _pull_tile(
+    prior: Prior, rows: Array, columns: Array, on_diagonal: Array, weights: Array
+) -> tuple[Array, ...]:
+    block = partial(Prior.block, on_diagonal=on_diagonal)
     if prior.model.features is None:  # the points do not depend on the params
-        pulled = jax.vjp(lambda prior: prior.covariance(rows, columns), prior)[1](weights)
+        pulled = jax.vjp(lambda prior: block(prior, rows, columns), prior)[1](weights)
     else:
-        pulled = jax.vjp(Prior.covariance, prior, rows, columns)[1](weights)
+        pulled = jax.vjp(block, prior, rows, columns)[1](weights)
     return ravel_pytree(pulled[0])[0], *pulled[1:]

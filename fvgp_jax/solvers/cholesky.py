@@ -40,7 +40,7 @@ class Cholesky(Factor):
     def of(prior: Prior, sites: Sites) -> "Cholesky":
         if isinstance(prior, Tiled):
             return Cholesky(sites, *factorized_in_place(prior, sites))
-        matrix = prior.covariance(sites.points, sites.points)
+        matrix = prior.block(sites.points, sites.points)
         return Cholesky(sites, cholesky(with_noise(matrix, sites)), matrix.diagonal())
 
     @property
@@ -129,9 +129,9 @@ class Cholesky(Factor):
     def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> "Cholesky":
         """In O(N² M). A NumPy factor, which `padded` has just copied, is overwritten."""
         more = Sites(*(_take(part, start, count) for part in sites))
-        cross = prior.covariance(more.points, sites.points)
+        cross, variance = prior.cross(more.points, sites.points)
         xp, own = namespace(cross), _take(cross.T, start, count)
-        variance, own = own.diagonal(), with_noise(xp.array(own), more)
+        own = with_noise(with_diagonal(xp.array(own), variance), more)
         white = self._whiten(xp.where(more.valid[:, None], cross, 0))
         upper = _put(self.upper, white.T, 0, start)
         upper = _put(upper, cholesky(own, less=white), start, start)

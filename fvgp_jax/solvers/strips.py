@@ -42,9 +42,9 @@ class System(NamedTuple):
         edges = [0, len(points)] if whole else strip_edges(len(points))
         pairs = [(points[s:], points[s:t]) for s, t in pairwise(edges)]
         if _by_lapack_alone(len(points)):  # in the order in memory that it takes
-            strips = tuple(prior.covariance(own, below).T for below, own in pairs)
+            strips = tuple(prior.block(own, below).T for below, own in pairs)
         else:
-            strips = tuple(prior.covariance(*pair) for pair in pairs)
+            strips = tuple(prior.block(*pair) for pair in pairs)
         return System(strips, sites.finite_noise, residual, sites.valid)
 
 

@@ -203,7 +203,8 @@ class Nearby(Factor):
     def covariance(self, prior: Prior, new: Array) -> Array:
         raise NotImplementedError(
             "The Vecchia solver predicts each point on its own, so it has no covariance or joint "
-            "draws. Use predict, or the exact solver on the data near those points."
+            "draws. Use predict, or variance_only=True in a class; or the exact solver on the "
+            "data near those points."
         )
 
     def colour(self, white: Array) -> Array:

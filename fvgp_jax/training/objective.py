@@ -149,7 +149,7 @@ def loss_in(
         return EagerLoss(Objective(model, log_prior, on_host(data.unlabelled())), space)
     data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
-    rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data, space)
+    rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
     loss = Loss(Objective(model, log_prior, placed_like(rows, data)), space)
     _require_room(loss, solver_of(model).max_memory)
     return loss

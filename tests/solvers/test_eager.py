@@ -1,5 +1,6 @@
 """The eager path on a CPU, of tiles and LAPACK, against the compiled one."""
 
+import operator
 import tracemalloc
 
 import jax
@@ -10,7 +11,7 @@ import pytest
 import threadpoolctl
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import PARAMS, assert_close, compilations, flat
+from oracles import PARAMS, assert_close, compilations, differences, flat
 
 import fvgp_jax as fv
 from fvgp_jax.gp import GP
@@ -140,3 +141,30 @@ def test_large_matrices_are_halved_without_a_change(order, monkeypatch):
     lapack.square(upper)
     assert_close(upper, np.triu(np.linalg.inv(matrix)))
     assert np.isnan(triangular.cholesky(matrix - np.diag(np.arange(75) == 3) * 9).diagonal()).any()
+
+
+@pytest.mark.parametrize("when", [operator.is_, lambda a, b: len(a) == len(b)])
+def test_a_jitter_in_a_users_kernel_lands_on_the_diagonal_alone(when):
+    def kernel(a, b, params):
+        return fv.kernels.matern32(a, b, params) + (1e-3 * jnp.eye(len(a)) if when(a, b) else 0)
+
+    model, (x, y), new = fv.Model(kernel), oracles.problem(200), oracles.problem(128, seed=1)[0]
+    data, value = fv.Data(x, y), oracles.log_likelihood(PARAMS, x, y, 1e-3)
+    post = fv.append(
+        fv.condition(model, PARAMS, fv.Data(x[:190], y[:190])), fv.Data(x[190:], y[190:])
+    )
+    assert_close(fv.predict(post, new).mean, oracles.posterior(PARAMS, x, y, new, 1e-3)[0])
+    slopes = differences(lambda p: oracles.log_likelihood(p, x, y, 1e-3), PARAMS)
+    for kind in (Tiled, Prior):
+        got = gradient_of(kind(model, jax.tree.map(np.asarray, PARAMS)), data)
+        assert_close(flat(got), np.r_[value, slopes], 1e-7)
+
+
+def test_without_jit_and_with_other_layouts():
+    x, y = oracles.problem(40)
+    with jax.disable_jit():
+        assert fv.fit(fv.Model(), fv.Data(x, y), tolerance=1.0).steps > 1
+    post = jax.tree.map(
+        lambda a: np.array(a, order="F"), fv.condition(fv.Model(), PARAMS, fv.Data(x, y))
+    )
+    assert_close(fv.covariance(post, x[:4]), oracles.posterior(PARAMS, x, y, x[:4])[1])

@@ -133,6 +133,8 @@ def test_failure_is_an_exception_outside_one(function, bad, message):
         (MODEL, np.ones(4), TypeError, "params is not a dict"),
         (fv.Model(kernel=lambda a, b, p: a[:, 0]), PARAMS, ValueError, "kernel returned shape"),
         (fv.Model(mean=lambda x, p: x), PARAMS, ValueError, "mean returned shape"),
+        (fv.Model(mean=lambda x, p: Y), PARAMS, ValueError, "mean gives a row other values"),
+        (fv.Model(mean=lambda x, p: np.sin(x)), PARAMS, TypeError, "written in jax.numpy"),
         (fv.Model(kernel=fv.kernels.distance), 1.0, TypeError, "params is not a dict"),
         (
             fv.Model(kernel=lambda a, b, p: 1 + fv.kernels.distance(a, b)),
