@@ -22,7 +22,14 @@ COMPILED_UP_TO, LONG_SEARCH_COMPILED_UP_TO = 32, 136
 SQUARE_TILES = ((768, 128), (math.inf, 336))
 
 # The tile (new points, data points) for up to so many new points. All serve data of any size.
-CROSS_TILES = ((1, (1, 512)), (16, (16, 256)), (512, (128, 128)), (math.inf, (1024, 32)))
+FEW_POINTS = 16
+CROSS_TILES = (
+    (1, (1, 512)),
+    (FEW_POINTS, (16, 512)),
+    (64, (32, 512)),
+    (512, (128, 256)),
+    (math.inf, (1024, 32)),
+)
 
 # XLA hands a program to another thread unless it seems small, and waking that takes longer than a
 # prediction at one point. It counts a loop's body once, so that loops over this much of the data.

@@ -80,8 +80,7 @@ class Predicting(Stateful):
         last = self._reading()
         if last.solved is None:
             now = solved(self._posterior())
-            factor = now.state.factor.for_predictions(math.inf if self.use_inv else 0)
-            last.solved = now._replace(state=now.state._replace(factor=factor))
+            last.solved = now.for_predictions(math.inf) if self.use_inv else now
         return last.solved
 
     def _axis(self, direction: Any) -> int:
@@ -128,7 +127,8 @@ class Predicting(Stateful):
         return observed.scale * mean + (observed.offset + observed.scale * self._centre)
 
     def _variances(self, x: np.ndarray) -> np.ndarray:
-        return self._observed.scale**2 * np.asarray(self._solved().pointwise(_variance_at, x))
+        now = self._solved().for_predictions(len(x))
+        return self._observed.scale**2 * np.asarray(now.pointwise(_variance_at, x))
 
     def _covariance(self, x: np.ndarray, direction: Any = None) -> np.ndarray:
         return self._observed.scale**2 * self._joint(_covariance, x, direction)

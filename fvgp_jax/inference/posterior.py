@@ -1,5 +1,6 @@
 """`condition` a model on data, and `append` more."""
 
+import math
 from collections.abc import Callable
 from dataclasses import field
 from functools import partial
@@ -160,6 +161,13 @@ class Solved(NamedTuple):
         """Prediction points as (M, D), checked against the data; and the shape of an answer."""
         return as_queries(x_new, self.data.x, self.data.schema)
 
+    def for_predictions(self, count: float) -> "Solved":
+        """The same, made ready for variances at so many points; at infinitely many, on any path."""
+        if count == 1 or not (self.prior.eager or count == math.inf):
+            return self
+        factor = self.state.factor.for_predictions(count)
+        return self._replace(state=self.state._replace(factor=factor))
+
     def pointwise(self, function: Callable[..., T], x: Array, **options: Any) -> T:
         """`function(prior, state, x)`, a block of x at a time; an error if it is not finite."""
         prior, state, data = self
@@ -168,8 +176,7 @@ class Solved(NamedTuple):
                 partial(function, **options), Prior(prior.model, prior.params), state, data.x[:1]
             )
             return jax.tree.map(lambda s: np.zeros((0, *s.shape[1:]), s.dtype), shapes)
-        if prior.eager:
-            x, state = np.asarray(x), state._replace(factor=state.factor.for_predictions(len(x)))
+        x = np.asarray(x) if prior.eager else x
         block = partial(function, prior, state, **options)
         if prior.eager or not is_rowwise(prior.model):
             values = map_unpadded(block, x, PREDICTION_BLOCK)

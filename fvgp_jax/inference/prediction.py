@@ -48,7 +48,9 @@ def predict(
             "with_noise adds the model's noise, but this model has noise=None. Give the new "
             "measurements' own with noise_variance=."
         )
-    mean, variance = now.pointwise(moments_at, x, with_noise=bool(with_noise))
+    mean, variance = now.for_predictions(len(x)).pointwise(
+        moments_at, x, with_noise=bool(with_noise)
+    )
     if noise_variance is not None:
         variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))

@@ -14,6 +14,7 @@ from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.tuning import (
     CROSS_TILES,
+    FEW_POINTS,
     INLINE_NUMBERS,
     INLINE_POINTS,
     ROW_BLOCKS,
@@ -68,6 +69,16 @@ class Tiled(Prior):
         if isinstance(self.model.kernel, OnHost):
             return super().cross(new, points)
         height, width = for_size(CROSS_TILES, len(new))
+        size = for_size(SQUARE_TILES, 0)
+        if FEW_POINTS < len(new) <= size and len(points) <= size:
+            # Here compiling is most of the work, and conditioning has compiled this tile.
+            rows, columns = (_blocks(part, size)[0] for part in (new, points))
+            tiles = (
+                _tile(self._compiled, rows, columns, False),
+                _tile(self._compiled, rows, rows, True),
+            )
+            matrix, own = (np.asarray(tile)[: len(new)] for tile in tiles)
+            return matrix[:, : len(points)], own.diagonal()
         columns, strips, variances = _blocks(points, width), [], []
         for start in range(0, len(new), height):
             rows = new[start : start + height]

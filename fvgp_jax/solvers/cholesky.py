@@ -139,7 +139,7 @@ class Cholesky(Factor):
 
     def for_predictions(self, count: float) -> "Cholesky":
         size = len(self.upper)
-        pays = size <= min(count, SLOW_SOLVES_UP_TO) and isinstance(self.upper, np.ndarray)
+        pays = size <= min(count, SLOW_SOLVES_UP_TO)
         if self.inverse is not None or not (pays or count == math.inf):
             return self
         inverse, valid = triangular.inverse(self.upper), np.asarray(self.sites.valid)
