@@ -73,11 +73,11 @@ class Tiled(Prior):
         if FEW_POINTS < len(new) <= size and len(points) <= size:
             # Here compiling is most of the work, and conditioning has compiled this tile.
             rows, columns = (_blocks(part, size)[0] for part in (new, points))
-            tiles = (
+            pair = (
                 _tile(self._compiled, rows, columns, False),
                 _tile(self._compiled, rows, rows, True),
             )
-            matrix, own = (np.asarray(tile)[: len(new)] for tile in tiles)
+            matrix, own = (np.asarray(tile)[: len(new)] for tile in pair)
             return matrix[:, : len(points)], own.diagonal()
         columns, strips, variances = _blocks(points, width), [], []
         for start in range(0, len(new), height):
