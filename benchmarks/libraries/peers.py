@@ -149,7 +149,7 @@ class Gpytorch:
             self.model.zero_grad()
             (value := self.value()).backward()
             natural = self.torch.cat([(r.grad / r.detach().sigmoid()).ravel() for r in raw])
-            return value.item(), natural.cpu().numpy() * (1 if len(self.terms) == 1 else np.nan)
+            return value.item(), natural.numpy() * (1 if len(self.terms) == 1 else np.nan)
 
         return call
 
