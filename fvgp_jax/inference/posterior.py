@@ -171,11 +171,9 @@ class Solved(NamedTuple):
     def pointwise(self, function: Callable[..., T], x: Array, **options: Any) -> T:
         """`function(prior, state, x)`, a block of x at a time; an error if it is not finite."""
         prior, state, data = self
-        if len(x) == 0:
-            shapes = jax.eval_shape(
-                partial(function, **options), Prior(prior.model, prior.params), state, data.x[:1]
-            )
-            return jax.tree.map(lambda s: np.zeros((0, *s.shape[1:]), s.dtype), shapes)
+        if len(x) == 0:  # only the shapes are asked for, which tiles cannot give
+            traced = partial(function, Prior(prior.model, prior.params), state, **options)
+            return map_points(traced, x, 1, state)
         x = np.asarray(x) if prior.eager else x
         block = partial(function, prior, state, **options)
         if prior.eager or not is_rowwise(prior.model):

@@ -59,6 +59,5 @@ def with_diagonal(matrix: Array, diagonal: Array) -> Array:
     if isinstance(matrix, np.ndarray):
         np.fill_diagonal(matrix, diagonal)
         return matrix
-    return jnp.where(
-        jnp.eye(len(matrix), len(diagonal), dtype=bool), diagonal[None], matrix
-    )  # XLA fuses this
+    on_diagonal = jnp.eye(len(matrix), len(diagonal), dtype=bool)
+    return jnp.where(on_diagonal, diagonal[None], matrix)  # XLA fuses this with its neighbours
