@@ -38,7 +38,7 @@ from fvgp_jax.mixture import (
 )
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.hints import Hints, with_defaults
-from fvgp_jax.parameters.ranges import Bounds, Parameter
+from fvgp_jax.parameters.ranges import Bounds, Hyperprior, Parameter
 from fvgp_jax.saving import load, save
 from fvgp_jax.solvers import Exact, Vecchia
 from fvgp_jax.training import (
@@ -66,6 +66,7 @@ __all__ = [
     "Fit",
     "FunctionDraw",
     "Hints",
+    "Hyperprior",
     "Mixture",
     "MixtureFit",
     "Model",

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.parameters.columns import of_output, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
-from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 _RIDGE = 1e-3  # lets the least-squares start take constant and repeated columns
+_VAGUE = 10  # the priors' scale, in spreads of y: it matters only where the data say nothing
 
 
 @with_defaults(lambda hints: {})
@@ -18,7 +19,8 @@ def zero(x: Array, params: Params) -> Array:
 
 
 def _constant_defaults(hints: Hints) -> Defaults:
-    return {"mean": Parameter.location(hints.mean(hints.y), hints.spread(hints.y))}
+    centre, spread = hints.mean(hints.y), hints.spread(hints.y)
+    return {"mean": Parameter.location(centre, spread, Hyperprior(centre, _VAGUE * spread))}
 
 
 @with_defaults(_constant_defaults)
@@ -32,8 +34,9 @@ def _linear_defaults(hints: Hints) -> Defaults:
     scaled = (hints.x - origin[None]) / spread[None] * hints.valid[:, None]
     ridge = _RIDGE * xp.eye(len(origin), dtype=origin.dtype)
     slope = xp.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (hints.y - hints.mean(hints.y)))
+    step = hints.spread(hints.y) / spread
     return _constant_defaults(hints) | {
-        "slope": Parameter.location(slope / spread, hints.spread(hints.y) / spread),
+        "slope": Parameter.location(slope / spread, step, Hyperprior(0 * step, _VAGUE * step)),
         "origin": Parameter.frozen(origin),
     }
 

@@ -5,18 +5,22 @@ from dataclasses import dataclass
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.parameters.columns import of_output
 from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
-from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 # As multiples of the values' variance. The start leaves most of them to the kernel; the range runs
 # from data without noise, as near as a factorisation allows, to data that is all noise.
 _START, _LOW, _HIGH = 0.1, 1e-10, 1e3
+# The prior's centre, scale and tail. It keeps a few points from passing for free of noise, and its
+# Cauchy tail lets many points do so.
+_CENTRE, _SCALE, _TAIL = 0.135, 0.7, 2.0
 
 
 def noise_default(hints: Hints) -> Parameter:
     """A noise variance on the scale of the values."""
     variance = hints.spread(hints.y) ** 2
-    return Parameter.positive(_START * variance, _LOW * variance, _HIGH * variance)
+    prior = Hyperprior(_CENTRE * variance, _SCALE, _TAIL)
+    return Parameter.positive(_START * variance, _LOW * variance, _HIGH * variance, prior)
 
 
 @with_defaults(lambda hints: {"noise_variance": noise_default(hints)})

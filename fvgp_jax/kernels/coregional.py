@@ -16,10 +16,12 @@ from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.kernels.stationary import matern32, variance_default
 from fvgp_jax.parameters.columns import Unit, of_output
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
-from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 __all__ = ["Coregional"]
+
+_VAGUE = 10  # the scale of the prior on `mixing`, as a multiple of its start
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,9 @@ class Coregional(Wrapper):
         pattern = np.cos(np.outer(np.arange(self.outputs) + 0.5, np.arange(self.rank)))
         size = (hints.xp.asarray(own.start)[:, None] / (2 * self.rank)) ** 0.5
         coupling = {
-            "mixing": Parameter.location(size * pattern, size + 0 * pattern),
-            "own_variance": Parameter.positive(own.start / 2, own.low, own.high),
+            "mixing": Parameter.location(
+                size * pattern, size + 0 * pattern, Hyperprior(0.0, _VAGUE * size)
+            ),
+            "own_variance": replace(own, start=own.start / 2, step=own.step / 2),
         }
         return joined(with_unit_variance(inner), coupling)

@@ -16,7 +16,7 @@ from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.kernels.stationary import lengthscale_default, matern32, stationary_defaults
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
-from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 __all__ = ["NonStationary", "Polynomial", "linear"]
@@ -110,8 +110,15 @@ class NonStationary(Wrapper):
             taken = xp.concatenate([taken, x[farthest][None]])
         width = lengthscale_default(hints).start
         amplitude = {
-            "weights": Parameter.location(xp.zeros(self.bumps, x.dtype), _WEIGHT_STEP),
+            "weights": Parameter.location(
+                xp.zeros(self.bumps, x.dtype), _WEIGHT_STEP, Hyperprior(0.0, 2.0)
+            ),
             "centres": Parameter.frozen(taken),
-            "width": Parameter.positive(width, width / _WIDTH_RANGE, width * _WIDTH_RANGE),
+            "width": Parameter.positive(
+                width,
+                width / _WIDTH_RANGE,
+                width * _WIDTH_RANGE,
+                Hyperprior(width, 1.0, pooled=True),
+            ),
         }
         return joined(defaults_of(self.kernel, hints), amplitude)

@@ -16,7 +16,7 @@ from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints
-from fvgp_jax.parameters.ranges import Bounds, Parameter
+from fvgp_jax.parameters.ranges import Bounds, Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 __all__ = ["periodic", "quasi_periodic"]
@@ -44,7 +44,9 @@ def _periodic_defaults(hints: Hints) -> Defaults:
     smoothness = xp.ones_like(period) * len(period) ** 0.5
     return {
         "variance": variance_default(hints),
-        "lengthscale": Parameter.positive(smoothness, *_SMOOTHNESS_RANGE),
+        "lengthscale": Parameter.positive(
+            smoothness, *_SMOOTHNESS_RANGE, Hyperprior(smoothness, 1.5, pooled=True)
+        ),
         "period": Parameter(period, period / _PERIOD_RANGE, period * _PERIOD_RANGE, step, log=True),
     }
 

@@ -5,6 +5,7 @@ in the squared units of y. `lengthscale` is a number or (D,), in the units of x.
 """
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,7 +17,7 @@ from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints
-from fvgp_jax.parameters.ranges import Parameter
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 __all__ = [
@@ -36,13 +37,19 @@ _REPEAT_FACTOR = 0.2  # each repeat of a term in a sum starts this much shorter,
 _SHORTEST_START = 1e-3  # of the first term's, which keeps many repeats inside the range
 _SUPPORT = 4  # length scales, at which a Matérn kernel has all but vanished too
 
+# The priors' centres, as multiples of the starts, and their scales. They lean to a smooth function
+# of which the data show only a part, as held-out rows of small real tables do.
+_VARIANCE_CENTRE, _VARIANCE_SCALE, _VARIANCE_TAIL = 3.0, 4.0, 2.0
+_LENGTH_CENTRE, _LENGTH_SCALE = 9.0, 1.5
+
 
 def variance_default(hints: Hints) -> Parameter:
     """A signal variance on the scale of what the mean leaves unexplained."""
     variance = hints.spread(hints.y) ** 2
     start = hints.xp.maximum(hints.mean(hints.y**2), variance)
     low, high = _VARIANCE_RANGE
-    return Parameter.positive(start, low * variance, high * start)
+    prior = Hyperprior(_VARIANCE_CENTRE * start, _VARIANCE_SCALE, _VARIANCE_TAIL)
+    return Parameter.positive(start, low * variance, high * start, prior)
 
 
 def lengthscale_default(hints: Hints) -> Parameter:
@@ -50,7 +57,8 @@ def lengthscale_default(hints: Hints) -> Parameter:
     spread, (low, high) = hints.spread(hints.x), _LENGTH_RANGE
     shorter = max(_REPEAT_FACTOR**hints.rank, _SHORTEST_START)
     start = _START_LENGTH * math.sqrt(len(spread)) * shorter * spread
-    return Parameter.positive(start, low * spread, high * spread)
+    prior = Hyperprior(_LENGTH_CENTRE * start, _LENGTH_SCALE, pooled=True)
+    return Parameter.positive(start, low * spread, high * spread, prior)
 
 
 def stationary_defaults(hints: Hints) -> Defaults:
@@ -106,7 +114,8 @@ def matern52(x1: Array, x2: Array, params: Params) -> Array:
 
 
 def _rational_defaults(hints: Hints) -> Defaults:
-    return stationary_defaults(hints) | {"alpha": Parameter.positive(1.0, low=1e-3, high=1e4)}
+    alpha = Parameter.positive(1.0, 1e-3, 1e4, Hyperprior(2.0, 2.0))
+    return stationary_defaults(hints) | {"alpha": alpha}
 
 
 def _rational_features(key: Array, params: Params, x: Array, count: int) -> Array:
@@ -125,7 +134,7 @@ def rational_quadratic(x1: Array, x2: Array, params: Params) -> Array:
 
 def _compact_defaults(hints: Hints) -> Defaults:
     scale = lengthscale_default(hints)
-    radius = Parameter.positive(_SUPPORT * scale.start, scale.low, scale.high)
+    radius = replace(scale, start=_SUPPORT * scale.start, step=_SUPPORT * scale.step)
     return {"variance": variance_default(hints), "lengthscale": radius}
 
 

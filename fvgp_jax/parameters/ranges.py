@@ -1,11 +1,12 @@
-"""The range of a parameter: as a user bounds it, and as training searches it."""
+"""A parameter as training sees it: its range, and what is believed of it beforehand."""
 
+from dataclasses import field
 from typing import Any
 
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, namespace
-from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.pytrees import STATIC, pytree
 
 LOCATION_RANGE = 1e3  # steps each way: far beyond the data, yet finite for a global search
 
@@ -22,12 +23,28 @@ class Bounds:
 
 
 @pytree
+class Hyperprior:
+    """A weak prior in the form of Student's t: (1 + z² / (tail scale²))^(-tail / 2).
+
+    z is log(value / centre) for a scale, and value - centre for a location. Near the centre it is
+    a normal density of sd `scale`; far away it falls as |z|^-tail, so that data can overrule it.
+    If `pooled`, it holds for the mean of z over the entries, which are drawn to that mean.
+    """
+
+    centre: Array | float
+    scale: Array | float
+    tail: Array | float = 4.0
+    pooled: bool = field(default=False, metadata=STATIC)
+
+
+@pytree
 class Parameter:
     """A parameter's start value and range, in natural units.
 
     `step` is a change of the size that matters to the fit; it sets the optimiser's scale.
     `log` allows log space where the range is above zero. It is False for a location, such
-    as a mean, whose sign depends on where the user's zero is.
+    as a mean, whose sign depends on where the user's zero is. Without a `prior`, all of the
+    range is equally likely.
     """
 
     start: Array | float
@@ -35,18 +52,25 @@ class Parameter:
     high: Array | float
     step: Array | float
     log: Array | bool
+    prior: Hyperprior | None = None
 
     @staticmethod
-    def positive(start: Array | float, low: Array | float, high: Array | float) -> "Parameter":
+    def positive(
+        start: Array | float,
+        low: Array | float,
+        high: Array | float,
+        prior: Hyperprior | None = None,
+    ) -> "Parameter":
         """A scale, searched in log space."""
-        return Parameter(start, low, high, start, log=True)
+        return Parameter(start, low, high, start, True, prior)
 
     @staticmethod
-    def location(start: Array | float, step: Array | float) -> "Parameter":
+    def location(
+        start: Array | float, step: Array | float, prior: Hyperprior | None = None
+    ) -> "Parameter":
         """A value of either sign, within a thousand steps of its start."""
-        return Parameter(
-            start, start - LOCATION_RANGE * step, start + LOCATION_RANGE * step, step, log=False
-        )
+        reach = LOCATION_RANGE * step
+        return Parameter(start, start - reach, start + reach, step, False, prior)
 
     @staticmethod
     def frozen(value: Array | float) -> "Parameter":

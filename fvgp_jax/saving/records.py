@@ -60,6 +60,12 @@ def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neigh
     return read_only(Prepared.of(data, None if neighbors is None else Neighbors(neighbors)))
 
 
+def _fit(log_likelihood: Any, **fields: Any) -> Fit:
+    """A fit that was saved without priors had no default ones. Its params count as known."""
+    later = {"log_posterior": log_likelihood, "prior_spread": []}
+    return Fit(log_likelihood=log_likelihood, **later | fields)
+
+
 def _data_fields(data: Data) -> dict[str, Any]:
     fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
     return fields | {"neighbors": getattr(plan_of(data), "sets", None)}
@@ -92,7 +98,9 @@ RECORDS = {
     ),
     "Data": Record(Data, _data_fields, _data),
     "Bounds": _plain(Bounds, "low high"),
-    "Fit": _plain(Fit, "params log_likelihood converged status steps bounds"),
+    "Fit": _plain(
+        Fit, "params log_likelihood converged status steps bounds log_posterior prior_spread", _fit
+    ),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
     "Posterior": _conditioned(Posterior, "model params data", posterior_readings),
     "Field": _plain(Field, "params centre scale power y noise_variance"),

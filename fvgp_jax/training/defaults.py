@@ -17,6 +17,7 @@ from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
 from fvgp_jax.parameters.ranges import Bounds, is_parameter
 from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
 from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
+from fvgp_jax.training.priors import Priors, by_leaf, within_supports
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -32,7 +33,12 @@ def default_bounds(model: Model, data: Data, params: Params = None) -> PyTree:
 
 
 def resolve(
-    model: Model, data: Data, params: Params = None, bounds: Any = None, fixed: Any = None
+    model: Model,
+    data: Data,
+    params: Params = None,
+    bounds: Any = None,
+    fixed: Any = None,
+    priors: Priors = False,
 ) -> PyTree:
     """A `Parameter` for each entry of the model's params, after the user's overrides."""
     model = check_problem(model, data)
@@ -51,11 +57,12 @@ def resolve(
         fixed = nested(as_flags(fixed), is_path)
     require_finite_params(params)
     by_name = isinstance(params, dict | None)
-    defaults = _defaults(model, data, params or {}, bounds) if by_name else None
-    return overridden(defaults, params, bounds, fixed)
+    defaults = _defaults(model, data, params or {}, bounds, fixed or {}) if by_name else None
+    parameters = overridden(defaults, params, bounds, fixed)
+    return within_supports(parameters, by_leaf(priors, parameters))
 
 
-def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
+def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any) -> PyTree:
     """Ask the pieces in turn: the kernel and the noise have to explain what the mean leaves."""
     data = data.plain()
     if not is_traced(data):  # padded, so that a user's JAX functions do not compile for each size
@@ -66,6 +73,9 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any) -> PyTree:
     defaults = defaults_of(model.mean, raw)
     if model.features is not None:
         defaults = joined(defaults, defaults_of(model.features, raw))
+    # A start that is free to move must not change the priors, which follow from the residual.
+    free = {"mean", "slope"} & defaults.keys() - {*fixed, *bounds}
+    params = {name: value for name, value in params.items() if name not in free}
     prior = (Tiled if is_eager() else Prior)(model, merged(starts_of(defaults), params))
     residual = data.y - on_host(prior.mean(data.x))
     # Where the mean explains everything, the values themselves set the scale.

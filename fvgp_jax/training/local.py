@@ -22,7 +22,8 @@ from fvgp_jax.optimize.search import Limits, Optimizer, Outcome
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params, merged
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.objective import Fit, LogPrior, result, training_loss
+from fvgp_jax.training.objective import Fit, result, training_loss
+from fvgp_jax.training.priors import LogPrior, Priors
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -33,13 +34,14 @@ def fit(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    priors: Priors = True,
     log_prior: LogPrior | None = None,
     optimizer: Any = None,
     starts: int | list[Params] = 1,
     max_steps: int = 1000,
     tolerance: float = 1e-5,
 ) -> Fit:
-    """Maximise the log marginal likelihood, plus `log_prior(params)` if given.
+    """Maximise the log marginal likelihood plus the log prior of the parameters.
 
     Works under jit and vmap, where it is one compiled loop, and under grad, by the implicit
     function theorem.
@@ -52,7 +54,10 @@ def fit(
             such as `"trend.variance"` reaches into a term.
         fixed: Entries to freeze: names (`["mean", "trend.variance"]`), which keep their start
             values, or a dict of values (`{"mean": 0.0}`).
-        log_prior: A scalar function of params, in natural units.
+        priors: True for the pieces' weak default priors, False for none, or a dict of numpyro
+            distributions, which replace the defaults of the entries named.
+        log_prior: A scalar function of params, in natural units. It replaces the defaults of the
+            entries that it reads.
         optimizer: An optax optimiser to use in place of bounded L-BFGS. It sees a pytree like
             `params`.
         starts: A number of starts, of which all but the first are spread evenly around it,
@@ -64,7 +69,7 @@ def fit(
     count = 1 if listed is starts else require_count(starts, "starts")
     params = read_params(check_problem(model, data), params, data)
     first, *others = (merged(params, read_params(model, s, data, "starts")) for s in listed)
-    loss = training_loss(model, data, first, bounds, fixed, log_prior)
+    loss = training_loss(model, data, first, bounds, fixed, log_prior, priors=priors)
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
     warm = warm_start(loss, data, own, max_steps)

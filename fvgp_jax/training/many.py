@@ -1,7 +1,7 @@
 """`fit_many`: a large batch of data sets, in chunks of members of like size."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,8 +27,9 @@ from fvgp_jax.parameters.trees import Params, as_params, merged
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
-from fvgp_jax.training.objective import Fit, LogPrior
+from fvgp_jax.training.objective import Fit
 from fvgp_jax.training.overrides import as_bounds
+from fvgp_jax.training.priors import LogPrior
 
 
 def fit_many(
@@ -67,10 +68,13 @@ def fit_many(
         numbers["starts"] = [
             read_params(model, s, datasets[0], "starts") for s in options.pop("starts")
         ]
+    if isinstance(options.get("priors"), Mapping):
+        numbers["priors"] = dict(options.pop("priors"))
     # What is wrong with the overrides can be named only here, outside the transform.
     for start in reversed(numbers.get("starts") or [None]):
         params = merged(numbers["params"], start)
-        parameters = resolve(model, datasets[0], params, numbers["bounds"], options.get("fixed"))
+        overrides = numbers["bounds"], options.get("fixed"), (options | numbers).get("priors", True)
+        parameters = resolve(model, datasets[0], params, *overrides)
     if isinstance(options.get("fixed"), dict):
         numbers["fixed"] = read_params(model, options.pop("fixed"), datasets[0])
     first = on_host(as_params(starts_of(parameters), dtype))

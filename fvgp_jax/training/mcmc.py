@@ -17,11 +17,11 @@ from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.objective import (
     ConvergenceWarning,
-    LogPrior,
     Steps,
     explain_failure,
     training_loss,
 )
+from fvgp_jax.training.priors import LogPrior
 from fvgp_jax.training.warm_start import warm_start
 
 _MAX_R_HAT = 1.1  # Gelman and Rubin's limit; the stricter 1.01 would warn of most short runs

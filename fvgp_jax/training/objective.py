@@ -2,21 +2,16 @@
 
 import enum
 import warnings
-from collections.abc import Callable
 from dataclasses import field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.control import select
 from fvgp_jax._base.limits import points_for, require_memory
 from fvgp_jax._base.placement import placed_like, replicated
-from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
-from fvgp_jax._base.snapshots import snapshot
 from fvgp_jax._base.tuning import COMPILED_UP_TO, LONG_SEARCH_COMPILED_UP_TO, UNPADDED_FROM
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.failures import require_factorized
@@ -39,8 +34,7 @@ from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.defaults import resolve
-
-LogPrior: TypeAlias = Callable[[Params], Array]
+from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 
 MEASURED_FROM = 2000  # points; with fewer, even 250 arrays of N × N fit the limit
 
@@ -67,6 +61,8 @@ class Fit(NamedTuple):
         status: Why training stopped, as the number of a `Status`.
         steps: How often the likelihood was evaluated.
         bounds: A `Bounds` whose ends are each a pytree like `params`: the box that was searched.
+        log_posterior: What was maximised: `log_likelihood` plus the log prior, up to a constant.
+        prior_spread: What `condition` needs to know of the priors and the bounds.
     """
 
     params: Params
@@ -75,51 +71,37 @@ class Fit(NamedTuple):
     status: Array
     steps: Array
     bounds: Bounds
+    log_posterior: Array
+    prior_spread: list[Array]
 
 
 @pytree
 class Objective:
-    """log p(y | params) + log_prior(params)."""
+    """log p(y | params) + log p(params)."""
 
     model: Model = field(metadata=STATIC)
-    log_prior: LogPrior | None = field(metadata=STATIC)
+    prior: ParameterPrior | None
     data: Data
 
     def __call__(self, params: Params) -> Array:
         value = log_likelihood_of(Prior(self.model, params), self.data)
-        if self.log_prior is None:
-            return value
-        return value + jnp.asarray(self.prior(params), value.dtype)
+        return value + self.log_prior(params).astype(value.dtype)
 
-    def prior(self, params: Params) -> Array:
-        return np.zeros(()) if self.log_prior is None else _log_prior(self.log_prior, params)
+    def log_prior(self, params: Params) -> Array:
+        return np.zeros(()) if self.prior is None else self.prior(params)
 
     def value(self, params: Params) -> Array:
         """The objective, for a model and data that `runs_eagerly` allows."""
         value = log_likelihood_of(Tiled(self.model, params), self.data)
-        return value + np.asarray(self.prior(params), value.dtype)
+        return value + self.log_prior(params).astype(value.dtype)
 
     def with_gradient(self, params: Params) -> tuple[Array, Array]:
         """`value`, and its gradient in the flattened params, (P,)."""
         value, gradient = gradient_of(Tiled(self.model, params), self.data)
-        if self.log_prior is None:
+        if self.prior is None:
             return value, gradient
-        more, slope = on_host(_log_prior_and_gradient(self.log_prior, params))
+        more, slope = self.prior.with_gradient(params)
         return value + more.astype(value.dtype), gradient + slope
-
-
-@jit(static_argnums=0)
-def _log_prior(log_prior: LogPrior, params: Params) -> Array:
-    value = jnp.asarray(log_prior(params), float)
-    if value.shape != ():
-        raise ValueError(f"log_prior returned shape {value.shape}. Sum it to a scalar.")
-    return value
-
-
-@jit(static_argnums=0)
-def _log_prior_and_gradient(log_prior: LogPrior, params: Params) -> tuple[Array, Array]:
-    value, gradient = jax.value_and_grad(_log_prior, 1)(log_prior, params)
-    return value, ravel_pytree(gradient)[0]
 
 
 def training_loss(
@@ -130,27 +112,34 @@ def training_loss(
     fixed: Any,
     log_prior: LogPrior | None,
     steps: Steps = Steps.FEW,
+    *,
+    priors: Priors = False,
+    density: bool = False,
 ) -> Loss:
-    """Check the arguments that all training functions share, and pose their problem."""
+    """Check the arguments that all training functions share, and pose their problem.
+
+    With `density`, the loss is minus the log density of the searched coordinates, for a sampler.
+    """
     checked = check_problem(model, data, compiled=steps is Steps.COMPILED)
-    space = Space.of(resolve(model, data, params, bounds, fixed), data.x.dtype)
-    start = space.unflatten(space.start)
-    model = checked.snapshot(start, data.x)
-    return loss_in(space, model, data, snapshot(log_prior, start), steps)
+    parameters = resolve(model, data, params, bounds, fixed, priors)
+    space = Space.of(parameters, data.x.dtype)
+    model = checked.snapshot(space.unflatten(space.start), data.x)
+    prior = ParameterPrior.of(parameters, space, priors, log_prior, density)
+    return loss_in(space, model, data, prior, steps)
 
 
 def loss_in(
-    space: Space, model: Model, data: Data, log_prior: LogPrior | None, steps: Steps
+    space: Space, model: Model, data: Data, prior: ParameterPrior | None, steps: Steps
 ) -> Loss:
     """The loss of a checked problem."""
     compiled = steps is Steps.COMPILED
     above = COMPILED_UP_TO if steps is Steps.FEW else LONG_SEARCH_COMPILED_UP_TO
     if not compiled and runs_eagerly(model, len(data.y), data, above=above):
-        return EagerLoss(Objective(model, log_prior, on_host(data.unlabelled())), space)
+        return EagerLoss(Objective(model, prior, on_host(data.unlabelled())), space)
     data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
-    loss = Loss(Objective(model, log_prior, placed_like(rows, data)), space)
+    loss = Loss(Objective(model, prior, placed_like(rows, data)), space)
     _require_room(loss, solver_of(model).max_memory)
     return loss
 
@@ -187,21 +176,22 @@ def explain_failure(loss: Loss) -> None:
 
 def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
     """The `Fit` where a search ended, on the data's device. If eager, failure raises or warns."""
-    objective, (point, value, status, steps) = loss.objective, outcome
-    space = loss.space
-    box = Bounds(space.unflatten(space.low), space.unflatten(space.high))
-    if is_traced(point, value):
-        params = space.params(point)
-        likelihood = jnp.where(value < np.inf, -value - objective.prior(params), -np.inf)
-        likelihood = likelihood.astype(value.dtype)
-        return Fit(params, likelihood, status == Status.CONVERGED, status, steps, box)
-    point, value, status = on_host((point, value, status))
-    params, why = space.params(point), Status(int(status))
-    if why == Status.FAILED:
-        explain_failure(loss)
-    if why != Status.CONVERGED:
+    objective, space, (point, value, status, steps) = loss.objective, loss.space, on_host(outcome)
+    traced = is_traced(point, value)
+    if not traced and (why := Status(int(status))) != Status.CONVERGED:
+        if why == Status.FAILED:
+            explain_failure(loss)
         warnings.warn(f"Training did not converge: {why.message}.", ConvergenceWarning, 3)
-    likelihood = (-value - np.asarray(objective.prior(params))).astype(value.dtype)
-    return placed_like(
-        Fit(params, likelihood, status == Status.CONVERGED, status, steps, box), data
+    params, box = space.params(point), Bounds(*map(space.unflatten, (space.low, space.high)))
+    likelihood = select(value < np.inf, -value - objective.log_prior(params), -value)
+    found = Fit(
+        params,
+        likelihood.astype(value.dtype),
+        status == Status.CONVERGED,
+        status,
+        steps,
+        box,
+        -value,
+        objective.prior.spread(space, point),
     )
+    return found if traced else placed_like(found, data)

@@ -13,7 +13,8 @@ from fvgp_jax.optimize.evolution import Evolution
 from fvgp_jax.optimize.hgdl import HGDL, Restarts
 from fvgp_jax.optimize.search import Limits
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import Fit, LogPrior, Steps, result, training_loss
+from fvgp_jax.training.objective import Fit, Steps, result, training_loss
+from fvgp_jax.training.priors import LogPrior, Priors
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -25,12 +26,13 @@ def fit_global(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    priors: Priors = True,
     log_prior: LogPrior | None = None,
     population: int = 20,
     generations: int = 120,
     tolerance: float = 1e-5,
 ) -> Fit:
-    """Maximise the log marginal likelihood over the whole range of the parameters.
+    """Maximise the posterior over the whole range of the parameters.
 
     Never worse than `fit` from the same start. Every parameter needs finite bounds. Works under
     jit, vmap and grad. The other arguments are those of `fit`.
@@ -41,7 +43,9 @@ def fit_global(
         generations: The most that are bred. It stops once 30 in a row gain under one nat.
     """
     key = as_key(key)
-    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS)
+    loss = training_loss(
+        model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS, priors=priors
+    )
     loss = warm_start(loss, data).loss
     loss.space.require_bounded("fit_global")
     method = Evolution(population, generations)
@@ -49,18 +53,20 @@ def fit_global(
 
 
 class Optimum(NamedTuple):
-    """A local maximum of the likelihood.
+    """A local maximum of the posterior.
 
     Attributes:
         params: Where it is.
-        log_likelihood: Its value, without any prior.
+        log_likelihood: The likelihood there, without any prior.
         hessian_eigenvalues: Of minus the objective, in natural units, over the entries that are
             neither frozen nor on a bound; ascending. One near 0 marks a flat direction.
+        log_posterior: The objective, by which the optima are ranked.
     """
 
     params: Params
     log_likelihood: Array
     hessian_eigenvalues: np.ndarray
+    log_posterior: Array
 
 
 def find_optima(
@@ -71,6 +77,7 @@ def find_optima(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    priors: Priors = True,
     log_prior: LogPrior | None = None,
     walkers: int = 10,
     rounds: int = 20,
@@ -79,7 +86,7 @@ def find_optima(
     tolerance: float = 1e-5,
     client: Any = None,
 ) -> list[Optimum]:
-    """Distinct local maxima of the log marginal likelihood, best first.
+    """Distinct local maxima of the posterior, best first.
 
     Every parameter needs finite bounds. The length of the result depends on the data, so this
     does not work under jit or vmap. The other arguments are those of `fit`.
@@ -95,7 +102,9 @@ def find_optima(
         client: A Dask client whose workers run the walkers.
     """
     key = as_key(key)
-    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS)
+    loss = training_loss(
+        model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS, priors=priors
+    )
     loss = warm_start(loss, data).loss
     if loss.is_traced():
         raise TypeError("find_optima cannot run under a transform. Use fit_global there.")
@@ -103,6 +112,6 @@ def find_optima(
     optima = search.finish(key, loss, Limits.of(loss.space, tolerance))
     fits = (result(loss, found.outcome, data) for found in optima)
     return [
-        Optimum(f.params, f.log_likelihood, o.eigenvalues)
+        Optimum(f.params, f.log_likelihood, o.eigenvalues, f.log_posterior)
         for f, o in zip(fits, optima, strict=True)
     ]

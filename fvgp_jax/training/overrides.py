@@ -101,7 +101,7 @@ def _parameter(
     else:
         parameter = _restarted(default, start, path)
     if bounds is not None:
-        parameter = _bounded(parameter, bounds, start is not None, path)
+        parameter = bounded(parameter, bounds, start is not None, path)
     if fixed:
         return replace(parameter, low=parameter.start, high=parameter.start)
     if not is_traced(parameter) and np.any(parameter.start < parameter.low):
@@ -119,12 +119,14 @@ def _without_default(start: Array, bounds: Any) -> Parameter:
 
 
 def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
-    """The default is_scale to the user's start, with its range widened if that lies outside."""
+    """The default moved to the user's start, with its range widened if that lies outside."""
     xp = namespace(default, start)
-    old, low, high, step, log = (xp.asarray(leaf) for leaf in jax.tree.leaves(default))
+    fields = default.start, default.low, default.high, default.step, default.log
+    (old, low, high, step, log), prior = map(xp.asarray, fields), default.prior
     frozen = xp.all(low == high)
     if start.shape != old.shape and start.size == 1:  # one value shared by all columns
         old, low, high, step = old.mean(), low.min(), high.max(), step.mean()
+        prior = jax.tree.map(lambda a: xp.asarray(a).mean(), prior)
     elif start.shape != old.shape:
         raise ValueError(f"params{path} has shape {start.shape} but the model needs {old.shape}.")
     is_scale = log & (low > 0)
@@ -136,10 +138,12 @@ def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
     outside = (start < low) | (start > high)
     low = xp.where(outside, xp.minimum(low, wide_low), low)
     high = xp.where(outside, xp.maximum(high, wide_high), high)
-    return Parameter(start, xp.where(frozen, start, low), xp.where(frozen, start, high), step, log)
+    low, high = xp.where(frozen, start, low), xp.where(frozen, start, high)
+    return replace(default, start=start, low=low, high=high, step=step, prior=prior)
 
 
-def _bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> Parameter:
+def bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> Parameter:
+    """The parameter within other bounds. A start that is not the user's own moves into them."""
     if not isinstance(bounds, Bounds):
         raise TypeError(f"bounds{path} must be one Bounds(low, high), not {bounds!r}.")
     xp = namespace(parameter, bounds)
@@ -159,4 +163,4 @@ def _bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> P
         )
     is_scale = parameter.log & (low > 0) & (start > 0)
     step = parameter.step * xp.where(is_scale, inside / xp.where(is_scale, start, 1), 1)
-    return Parameter(inside, low, high, step, parameter.log)
+    return replace(parameter, start=inside, low=low, high=high, step=step)

@@ -22,8 +22,10 @@ from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
+from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.prepared import plan_of
-from fvgp_jax.training.objective import Fit, LogPrior, training_loss
+from fvgp_jax.training.objective import Fit, training_loss
+from fvgp_jax.training.priors import LogPrior
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 _RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
@@ -31,6 +33,7 @@ _ON_BOUND = 1e-6  # the distance from a bound, in steps of the search, that coun
 _LEAST_CURVATURE = 1e-6  # so that a flat or concave direction gets a huge error, and not NaN
 # Standard errors beyond these say nothing: a factor of e³ = 20 in log space, else so many steps.
 _VAGUE_LOG, _VAGUE_STEPS = 3, 300
+_PRIOR_SHARE = 0.8  # nor does one that is this much of the prior's own
 
 _MEAN_AND_NOISE_UNITS = {
     "mean": Unit.PER_OUTPUT,
@@ -91,7 +94,8 @@ def _duration(seconds: float, digits: int) -> str:
 def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None = None) -> Summary:
     """A fit's parameters with standard errors, which of them rest on a bound, and why it stopped.
 
-    The errors come from the curvature at the optimum. Pass the `log_prior` that the fit had.
+    The errors come from the curvature of the likelihood and of the fit's priors, or of `log_prior`
+    in place of those.
     """
     if np.ndim(found.log_likelihood):
         raise ValueError("found is a batch. Pick a member: jax.tree.map(lambda a: a[i], found).")
@@ -101,7 +105,7 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
     if plan_of(loss.objective.data) is None:  # else the neighbours, and so the value, may differ
-        value = -loss.with_gradient(0 * space.start)[0] - loss.objective.prior(found.params)
+        value = -loss.with_gradient(0 * space.start)[0] - loss.objective.log_prior(found.params)
         if not np.isclose(value, found.log_likelihood, _RTOL, _ATOL):
             raise ValueError(
                 f"found has a log-likelihood of {found.log_likelihood:.1f}, but {value:.1f} with "
@@ -113,9 +117,16 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         "",
     ).astype(object)
     free, origin, errors = notes == "", 0 * space.start, np.full(len(notes), np.nan)
-    spectrum, axes = np.linalg.eigh(hessian(loss, limits, origin)[np.ix_(free, free)])
+    curvature, widest = hessian(loss, limits, origin), np.full(len(notes), np.inf)
+    if log_prior is None and found.log_posterior != found.log_likelihood:
+        varied = Varied.of_spread(found.prior_spread).indices(found.params)
+        root = (np.hstack(found.prior_spread) / space.slope(origin)[None, varied])[:, free[varied]]
+        covariance, varied = root.T @ root, varied[free[varied]]
+        curvature[np.ix_(varied, varied)] += np.linalg.inv(covariance)
+        widest[varied] = _PRIOR_SHARE * covariance.diagonal() ** 0.5
+    spectrum, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
     errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, _LEAST_CURVATURE)))
-    vague = errors > np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS)
+    vague = errors > np.fmin(widest, np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS))
     notes[vague], errors[vague] = "not determined by the data", np.nan
     entries = _entries(check_problem(model, data), found.params, data)
     numbers = zip(space.start.tolist(), (errors * space.slope(origin)).tolist(), strict=True)

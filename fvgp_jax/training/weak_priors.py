@@ -1,0 +1,116 @@
+"""The default priors of all the pieces, as one density with its derivatives in closed form."""
+
+from dataclasses import field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.parameters.ranges import Hyperprior, Parameter
+from fvgp_jax.parameters.varied import Varied
+
+# How pooled entries are drawn to their mean. The more there are, the more a few points can overfit
+# them, so the tail gets lighter with their number. It stays heavy enough to switch a column off.
+_POOL_SCALE, _POOL_TAIL_EACH, _POOL_TAIL_MOST = 0.25, 0.3, 5.0
+_TINY = 1e-14  # of the centre: a scale whose range includes zero counts as no smaller
+_UNUSED = Hyperprior(1.0, 1.0)
+
+
+class _Term(NamedTuple):
+    """Minus the log of Student's density at z, and the precision h with which its slope is h z."""
+
+    penalty: Array
+    precision: Array
+
+    @staticmethod
+    def at(z: Array, scale: Array | float, tail: Array) -> "_Term":
+        ratio = 1 + z * z / (tail * scale**2)
+        return _Term(tail / 2 * namespace(ratio).log(ratio), 1 / (scale**2 * ratio))
+
+
+@pytree
+class WeakPriors:
+    """The `Hyperprior`s of the Q varied entries, each field (Q,). `counts` is 1 where one holds."""
+
+    centre: Array
+    scale: Array
+    tail: Array
+    is_scale: Array
+    counts: Array
+    pools: tuple[tuple[int, int], ...] = field(metadata=STATIC)  # ranges of entries
+
+    @staticmethod
+    def of(parameters: list[Parameter], varied: Varied, wanted: Array, dtype: Any) -> "WeakPriors":
+        """Those of the leaves `parameters`, on the entries that are `wanted`, (Q,)."""
+        xp, priors = namespace(parameters), [p.prior or _UNUSED for p in parameters]
+
+        def flat(values: list[Any]) -> Array:
+            pairs = zip(values, parameters, strict=True)
+            return varied.chosen([xp.broadcast_to(v, np.shape(p.start)) for v, p in pairs])
+
+        centre, scale, tail = (
+            flat([getattr(prior, name) for prior in priors]).astype(dtype)
+            for name in ("centre", "scale", "tail")
+        )
+        counts = flat([p.prior is not None for p in parameters]) * wanted
+        ranges = zip(varied.sizes, np.cumsum(varied.sizes).tolist(), priors, strict=True)
+        pools = tuple((end - size, end) for size, end, p in ranges if p.pooled and size > 1)
+        is_scale = flat([p.log for p in parameters]).astype(bool)
+        return WeakPriors(centre, scale, tail, is_scale, counts.astype(dtype), pools)
+
+    def log_ratio(self, values: Array) -> Array:
+        """log(value / centre) for the scales, and 0 for the locations: (Q,) to (Q,)."""
+        xp = namespace(self, values)
+        ratio = values / xp.where(self.is_scale, self.centre, 1)
+        return xp.log(xp.where(self.is_scale, xp.maximum(ratio, _TINY), 1))
+
+    def _pooled(self, values: Array) -> tuple[Array, Array]:
+        """For each entry, the mean and the size of its pool, which may be itself alone."""
+        xp, size = namespace(self, values), 0 * values + 1
+        for start, end in self.pools:
+            inside = (np.arange(len(values)) >= start) & (np.arange(len(values)) < end)
+            count = xp.maximum(self.counts[start:end].sum(), 1)
+            mean = self.counts[start:end] @ values[start:end] / count
+            values, size = xp.where(inside, mean, values), xp.where(inside, count, size)
+        return values, size
+
+    def _terms(self, values: Array) -> tuple[Array, Array, Array, _Term, _Term]:
+        xp = namespace(self, values)
+        z = xp.where(self.is_scale, self.log_ratio(values), values - self.centre)
+        mean, size = self._pooled(z)
+        tail = xp.minimum(_POOL_TAIL_EACH * size, _POOL_TAIL_MOST)
+        terms = _Term.at(mean, self.scale, self.tail), _Term.at(z - mean, _POOL_SCALE, tail)
+        return z, mean, size, *terms
+
+    def _rate(self, values: Array) -> Array:
+        """The derivative of z in the values."""
+        floor = _TINY * self.centre
+        xp = namespace(self, values)
+        return xp.where(
+            self.is_scale, (values > floor) / xp.maximum(values, abs(floor) + ~self.is_scale), 1
+        )
+
+    def log_density(self, values: Array) -> Array:
+        """Of z, up to a constant, at the entries' natural values, (Q,)."""
+        return self.with_gradient(values)[0]
+
+    def with_gradient(self, values: Array) -> tuple[Array, Array]:
+        """`log_density`, and its gradient, (Q,)."""
+        z, mean, size, common, own = self._terms(values)
+        pull = own.precision * (z - mean)
+        slope = common.precision * mean / size + pull - self._pooled(pull)[0]
+        value = -self.counts @ (common.penalty / size + own.penalty)
+        return value, -self.counts * slope * self._rate(values)
+
+    def precision(self, values: Array, slope: Array) -> Array:
+        """Of the normal density that pulls as hard there, (Q, Q), in coordinates of this slope."""
+        _, _, size, common, own = self._terms(values)
+        xp, pool = namespace(self, values, slope), np.arange(len(values))
+        for start, end in self.pools:
+            pool[start:end] = start
+        change = self.counts * self._rate(values) * slope
+        mean = (pool[:, None] == pool[None]) * change[None] / size[:, None]
+        apart = xp.diag(change) - mean
+        weights = self.counts * common.precision / size, self.counts * own.precision
+        return (mean.T * weights[0][None]) @ mean + (apart.T * weights[1][None]) @ apart
