@@ -23,7 +23,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
 
     Args:
         model: A `Model`; by default `Model()`.
-        params, bounds, fixed, starts: As for `fit`.
+        params, bounds, fixed, priors, starts: As for `fit`.
 
     Attributes:
         fit_: The `Fit`.
@@ -37,10 +37,11 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         params: Any = None,
         bounds: Any = None,
         fixed: Any = None,
+        priors: Any = True,
         starts: Any = 1,
     ) -> None:
         self.model, self.params, self.bounds = model, params, bounds
-        self.fixed, self.starts = fixed, starts
+        self.fixed, self.priors, self.starts = fixed, priors, starts
 
     def fit(self, X: Any, y: Any) -> "GPRegressor":
         """Train on X, (N, D), and y, (N,)."""
@@ -56,9 +57,10 @@ class GPRegressor(RegressorMixin, BaseEstimator):
                 params=self.params,
                 bounds=self.bounds,
                 fixed=self.fixed,
+                priors=self.priors,
                 starts=self.starts,
             )
-            self.fit_, self.posterior_ = jax.device_get(found), condition(model, found.params, data)
+            self.fit_, self.posterior_ = jax.device_get(found), condition(model, found, data)
         self.n_features_in_ = X.shape[1]
         return self
 

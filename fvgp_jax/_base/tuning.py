@@ -31,6 +31,9 @@ CROSS_TILES = (
     (math.inf, (1024, 32)),
 )
 
+# The same for a tile that also gives slopes in the parameters. Conditioning compiles the last.
+SLOPE_TILES = ((1, (1, 512)), (FEW_POINTS, (16, 512)), (math.inf, (128, 256)))
+
 # XLA hands a program to another thread unless it seems small, and waking that takes longer than a
 # prediction at one point. It counts a loop's body once, so that loops over this much of the data.
 INLINE_POINTS, INLINE_NUMBERS = 16, 128
@@ -62,9 +65,6 @@ PADDED_UP_TO = 4000
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
 
-# The fewest rows that a periodogram is compiled for. Its transform costs more than they do.
-PERIODOGRAM_ROWS = 8192
-
 # On a CPU, JAX 0.9 multiplies matrices at a third of LAPACK's speed. Later versions match it, but
 # copy a factor for each solve. From these sizes on, compiled code avoids the slower operation.
 XLA_MULTIPLIES_FAST = jax.__version_info__ >= (0, 10)
@@ -78,7 +78,7 @@ STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 # Neighbours that one search of a tree returns (64 MB), and the points from which it uses threads.
 SEARCHED_AT_ONCE, SEARCH_THREADED_FROM = 2**22, 500
 
-# Axes times columns that Vecchia's metric tries at once. All would take 193 F² numbers.
+# Axes times columns that Vecchia's metric tries at once. All would take 257 F² numbers.
 METRIC_ENTRIES = 2**10
 
 # Matrix entries in one device's chunk of `fit_many`: about a second, so that progress shows and

@@ -20,11 +20,26 @@ from fvgp_jax.inference.failures import require_finite_at
 from fvgp_jax.inference.posterior import Posterior, State, solved
 from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.protocol import Sites
 from fvgp_jax.solvers.triangular import unwhiten
+
+
+@pytree
+class _FitError:
+    """What a draw of the fitted parameters' error, (2 Q,), adds beside a change of the weights."""
+
+    varied: Varied = field(metadata=STATIC)
+    x: Array
+    weights: Array
+    draw: Array
+
+    def at(self, prior: Prior, new: Array) -> Array:
+        slopes = prior.cross_and_slopes(self.varied, new, self.x, self.weights, 0 * new[:, 0])[2]
+        return slopes @ self.draw
 
 
 @pytree
@@ -37,6 +52,7 @@ class _Path:
     prior_weights: Array
     points: Array
     weights: Array
+    error: _FitError | None = None
 
     def prior_draw(self, points: Array) -> Array:
         if self.anchors is not None:
@@ -49,6 +65,7 @@ class _Path:
     def at(self, x: Array) -> Array:
         points = self.prior.points(x)
         update = self.prior.covariance(points, self.points) @ self.weights
+        update += self.error.at(self.prior, x) if self.error else 0
         return self.prior.mean(x) + self.prior_draw(points) + update
 
 
@@ -111,7 +128,13 @@ def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, co
         anchors = jnp.concatenate([sites.points, prior.points(anchors)])
         white = jax.random.normal(weight_key, (len(anchors),), weights.dtype)
         prior_weights = unwhiten(Cholesky.of(prior, Sites(anchors, 0 * white)).upper, white)
-    path = _Path(prior, key, anchors, prior_weights, sites.points, weights)
-    std = jnp.sqrt(floored_noise(prior.variance(sites.points), sites.finite_noise))
+    scale = state.allowance.inflation**0.5 if state.allowance else 1
+    path = _Path(prior, key, anchors, scale * prior_weights, sites.points, weights)
+    std = scale * jnp.sqrt(floored_noise(prior.variance(sites.points), sites.finite_noise))
     seen = path.prior_draw(sites.points) + std * jax.random.normal(noise_key, std.shape, std.dtype)
-    return replace(path, weights=weights - state.factor.solve(prior, seen))
+    path = replace(path, weights=weights - state.factor.solve(prior, seen))
+    if (allowance := state.allowance) is None:
+        return path
+    white = jax.random.normal(jax.random.fold_in(noise_key, 1), allowance.root.shape[1:], std.dtype)
+    error = _FitError(allowance.varied, allowance.x, weights, allowance.root @ white)
+    return replace(path, weights=path.weights - allowance.kept @ error.draw, error=error)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from fvgp_jax._base.pytrees import STATIC, read_only, take
 from fvgp_jax._base.tuning import PADDED_UP_TO, PREDICTION_BLOCK
 from fvgp_jax.data.data import Data, require_single
 from fvgp_jax.data.inputs import as_queries
+from fvgp_jax.inference.allowance import Allowance
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.failures import require_factorized, require_finite_at
 from fvgp_jax.inference.likelihood import log_likelihood
@@ -32,6 +33,7 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager, is_rowwise
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
+from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import jitter
 from fvgp_jax.solvers.prepared import plan_of
@@ -47,6 +49,7 @@ class State(NamedTuple):
     weights: Array
     log_likelihood: Array | None
     usable: Array
+    allowance: Allowance | None = None
 
     @staticmethod
     def of(factor: Factor, residual: Array) -> "State":
@@ -56,7 +59,21 @@ class State(NamedTuple):
 
     def padded(self, size: int) -> "State":
         factor = self.factor.padded(size)
-        return self._replace(factor=factor, weights=pad_rows(self.weights, len(factor.sites.noise)))
+        size = len(factor.sites.noise)
+        allowance = self.allowance and self.allowance.padded(size)
+        return self._replace(
+            factor=factor, weights=pad_rows(self.weights, size), allowance=allowance
+        )
+
+    def moments(self, prior: Prior, x: Array, term: Prior | None = None) -> tuple[Array, Array]:
+        """The posterior mean less the prior's, and the variance, at inputs, (M, D)."""
+        if self.allowance is None:
+            return self.factor.moments(prior, self.weights, prior.points(x), term)
+        return self.allowance.moments(prior, self.factor, self.weights, x, term)[:2]
+
+    def noise(self, prior: Prior, x: Array) -> Array:
+        """The variance that the model's noise adds to a new measurement, (M,)."""
+        return prior.noise(x) * (self.allowance.inflation if self.allowance else 1)
 
 
 @conditioned_pytree
@@ -68,17 +85,19 @@ class Posterior(Conditioned):
 
     Attributes:
         model, params, data: What `condition` was given.
+        prior_spread: That of the `Fit`, if it was given one; else the params count as known.
     """
 
     model: Model = field(metadata=STATIC)
     params: Params
     data: Data
+    prior_spread: list[Array] | None = None
 
     def conditioned_anew(self) -> "Posterior":
+        fields = self.params, self.data, self.prior_spread
         if isinstance(self.data, Data) and self.data.x.ndim > 2:
-            again = jax.vmap(lambda *member: Posterior(self.model, *member).conditioned_anew())
-            return again(self.params, self.data)
-        return condition(self.model, self.params, self.data)
+            return jax.vmap(lambda *own: Posterior(self.model, *own).conditioned_anew())(*fields)
+        return _conditioned(self.model, *fields)
 
     @property
     def log_likelihood(self) -> jax.Array:
@@ -95,18 +114,59 @@ class Posterior(Conditioned):
         return placed_like(jitter(*on_host((factor.variance, factor.sites))), factor)
 
 
-def condition(model: Model, params: Params, data: Data) -> Posterior:
-    """The posterior of `model` at fixed `params`, given `data`."""
+def condition(model: Model, params: Any, data: Data) -> Posterior:
+    """The posterior of `model`, given `data`.
+
+    If `params` is a whole `Fit`, variances allow for the error of what was fitted. A plain pytree
+    of parameters is taken as known.
+    """
+    if "prior_spread" in getattr(params, "_fields", ()):
+        if np.ndim(params.log_likelihood):
+            raise ValueError("The fit is a batch. Use jax.vmap over it and over the data.")
+        params = jax.tree.map(lambda leaf: leaf, params)  # new dicts, which the fit does not share
+        return _conditioned(model, params.params, data, params.prior_spread)
+    return _conditioned(model, params, data, None)
+
+
+def _conditioned(model: Model, params: Params, data: Data, spread: list[Array] | None) -> Posterior:
     checked = check_problem(model, data)
     params = read_params(model, params, data)
     snapshot = checked.snapshot(params, data.x)
-    return _holding(model, snapshot, params, data, state_of(*posed(snapshot, params, data)))
+    spread = _checked_spread(spread, params)
+    prior, rows = posed(snapshot, params, prepared(snapshot, params, data) if spread else data)
+    return _holding(
+        Posterior(model, params, data, spread), snapshot, prior, rows, state_of(prior, rows)
+    )
 
 
-def _holding(model: Model, snapshot: Model, params: Params, data: Data, state: State) -> Posterior:
-    require_factorized(state.usable, snapshot, params, data)
-    params, state = to_device_of((params, read_only(state)), (data, params))
-    return Posterior(model, params, data).holding(snapshot, state)
+def _checked_spread(spread: list[Array] | None, params: Params) -> list[Array] | None:
+    """None if no parameter is uncertain."""
+    sizes, wanted = (
+        Varied.of_spread(spread or []).sizes,
+        list(map(np.size, jax.tree.leaves(params))),
+    )
+    if not any(sizes):
+        return None
+    if len(sizes) != len(wanted) or any(
+        a not in (0, b) for a, b in zip(sizes, wanted, strict=True)
+    ):
+        raise ValueError("These params have other shapes than the fit had. Pass them alone.")
+    return spread
+
+
+def _holding(post: Posterior, snapshot: Model, prior: Prior, rows: Data, state: State) -> Posterior:
+    require_factorized(state.usable, snapshot, post.params, post.data)
+    if post.prior_spread:
+        state = state._replace(allowance=_allowance(prior, state, rows, on_host(post.prior_spread)))
+    params, state = to_device_of((post.params, read_only(state)), (post.data, post.params))
+    return replace(post, params=params).holding(snapshot, state)
+
+
+@compiled_unless_eager
+def _allowance(prior: Prior, state: State, data: Data, spread: list[Array]) -> Allowance:
+    data = data.filled()
+    residual = system_of(prior, data)[1]
+    return Allowance.of(prior, state.factor, state.weights, data.x, residual, spread)
 
 
 @compiled_unless_eager
@@ -136,18 +196,21 @@ def extended(
     """`condition`, where K + diag(d) of the first rows of the data is known to be `post`'s."""
     start, size, factor = len(post.data.y), len(data.y), post.state.factor
     snapshot = check_problem(snapshot or model, data)
-    prior, rows = posed(snapshot, params, data, factor)
+    spread = post.current().prior_spread
+    planned = prepared(snapshot, params, data) if spread else data
+    prior, rows = posed(snapshot, params, planned, factor)
     length = max(len(rows.y), len(factor.sites.noise))
     factor = (on_host(factor) if prior.eager else factor).padded(length)
-    state = _extended(prior, factor, rows.padded(length), start, count=size - start)
-    return _holding(model, snapshot, params, data, state)
+    rows = rows.padded(length)
+    state = _extended(prior, factor, rows, start, count=size - start)
+    return _holding(Posterior(model, params, data, spread), snapshot, prior, rows, state)
 
 
 @partial(compiled_unless_eager, static="count")
 def _extended(prior: Prior, factor: Factor, data: Data, start: Array, count: int) -> State:
     sites, residual = system_of(prior, data.filled())
     quickly = factor.extend(prior, sites, start, count)
-    return State.of(quickly or solver_of(prior.model).factor(prior, None, sites), residual)
+    return State.of(quickly or solver_of(prior.model).factor(prior, plan_of(data), sites), residual)
 
 
 class Solved(NamedTuple):

@@ -1,11 +1,13 @@
 """What a posterior says of the function: at new points, of one term, and at left-out data."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 
+from fvgp_jax import means
 from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
@@ -13,7 +15,6 @@ from fvgp_jax.data.data import Data
 from fvgp_jax.inference.posterior import Posterior, State, planned, solved
 from fvgp_jax.inference.problem import system_of
 from fvgp_jax.kernels.base import as_kernel
-from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 
 
@@ -76,8 +77,8 @@ def moments_at(
     prior: Prior, state: State, x: Array, with_noise: bool = False
 ) -> tuple[Array, Array]:
     """`predict` for one block of checked points."""
-    shift, variance = state.factor.moments(prior, state.weights, prior.points(x))
-    return prior.mean(x) + shift, variance + prior.noise(x) if with_noise else variance
+    shift, variance = state.moments(prior, x)
+    return prior.mean(x) + shift, variance + state.noise(prior, x) if with_noise else variance
 
 
 @compiled_unless_eager
@@ -100,7 +101,11 @@ def covariance(post: Posterior, x_new: Any) -> jax.Array:
 @compiled_unless_eager
 def covariance_at(prior: Prior, state: State, x: Array) -> Array:
     """`covariance` for checked points."""
-    return state.factor.covariance(prior, prior.points(x))
+    matrix, allowance = state.factor.covariance(prior, prior.points(x)), state.allowance
+    if allowance is None:
+        return matrix
+    loadings = allowance.moments(prior, state.factor, state.weights, x)[2]
+    return allowance.inflation * matrix + loadings @ loadings.T
 
 
 def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
@@ -116,14 +121,14 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
 
 @partial(compiled_unless_eager, static="name")
 def _term_at(prior: Prior, state: State, x: Array, name: str) -> tuple[Array, Array]:
-    term = type(prior)(Model(as_kernel(prior.model.kernel).summand(name)), prior.params)
-    return state.factor.moments(prior, state.weights, prior.points(x), term)
+    term = replace(prior.model, kernel=as_kernel(prior.model.kernel).summand(name), mean=means.zero)
+    return state.moments(prior, x, type(prior)(term, prior.params))
 
 
 def leave_one_out(post: Posterior) -> Prediction:
     """The prediction of each observation from all the others, noise included: (N,) and (N,).
 
-    In closed form, at the posterior's parameters. Masked rows are NaN.
+    In closed form, with the posterior's parameters taken as known. Masked rows are NaN.
     """
     solved(post)
     prior, state, data = now = solved(planned(post))

@@ -59,8 +59,12 @@ class Coregional(Wrapper):
         return super().map_parts(convert, params, columns[:-1])
 
     def defaults(self, hints: Hints) -> Defaults:
-        inner = defaults_of(self.kernel, replace(hints, x=hints.x[:, :-1], y=1 + 0 * hints.y))
         own = hints.per_output(self.outputs, variance_default)
+        outputs = hints.x[None, :, -1] == np.arange(self.outputs)[:, None]
+        unitless = hints.y / (outputs * hints.xp.asarray(own.start)[:, None] ** 0.5).sum(axis=0)
+        inner = defaults_of(
+            self.kernel, replace(hints, x=hints.x[:, :-1], y=unitless, outputs=outputs)
+        )
         # Equal columns of `mixing` get equal gradients, so each starts as another cosine.
         pattern = np.cos(np.outer(np.arange(self.outputs) + 0.5, np.arange(self.rank)))
         size = (hints.xp.asarray(own.start)[:, None] / (2 * self.rank)) ** 0.5

@@ -13,7 +13,11 @@ from fvgp_jax.kernels import formulas
 from fvgp_jax.kernels.base import BaseKernel, Kernel, Wrapper
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.random_features import random_features
-from fvgp_jax.kernels.stationary import lengthscale_default, matern32, stationary_defaults
+from fvgp_jax.kernels.stationary import (
+    lengthscale_default,
+    matern32,
+    variance_default,
+)
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, joined
 from fvgp_jax.parameters.ranges import Hyperprior, Parameter
@@ -49,7 +53,11 @@ class Polynomial(BaseKernel):
         return (x - centre) / per_column(params["lengthscale"], x, "lengthscale")
 
     def defaults(self, hints: Hints) -> Defaults:
-        return stationary_defaults(hints) | {"centre": Parameter.frozen(hints.mean(hints.x))}
+        return {
+            "variance": variance_default(hints),
+            "lengthscale": lengthscale_default(hints),
+            "centre": Parameter.frozen(hints.mean(hints.x)),
+        }
 
     @property
     def name(self) -> str:

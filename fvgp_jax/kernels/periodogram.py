@@ -1,75 +1,195 @@
-"""A start value for a period: the likelihood has an optimum at every alias, so it must be close."""
+"""Periods that the data suggest. The likelihood has an optimum at every alias, so a search must
+start close to the right one.
+"""
 
-import jax.numpy as jnp
+from typing import ClassVar, NamedTuple
 
-from fvgp_jax._base.arrays import Array
-from fvgp_jax._base.precision import jit
+import numpy as np
 
-_CELLS = 2**14  # the inputs are binned on this many cells, so the cost does not grow with N
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.pytrees import pytree
+from fvgp_jax.parameters.ranges import Clues
+
+_CELLS = 2**14  # the fewest that the inputs are binned on, so that a transform serves any sampling
 _OVERSAMPLING = 8  # frequencies tried per cycle over the span of the inputs
+_ALIASED = 0.9  # the height of the sampling's own spectrum at which it repeats like a grid's
 # A fundamental replaces its harmonic if it explains this share of what the harmonic does, and this
 # many times the residual variance, which noise alone (χ² with 2 degrees) does once in 20,000.
-_FUNDAMENTAL_SHARE, _FUNDAMENTAL_CHI2 = 0.05, 20
+_FUNDAMENTAL_SHARE, _FUNDAMENTAL_CHI2 = 0.02, 20
+_HARMONICS = 3  # that are removed with a cycle. A week's seventh is a day, which is another cycle.
+_SIGNIFICANT = 3.0  # nats beyond what the best of so many frequencies gains on noise
+_BACKGROUND = 0.3, 6  # the share of a frequency each way, and cycles, that its background spans
+_SLOW_WAVES = 12  # half cycles over the span
 _RIDGE = 1e-6  # for a sine that vanishes at every input
 _DAMPING = 1.01  # keeps the power finite where the sampling cannot tell sine from cosine
 
 
-@jit(static_argnames="rank")
-def strongest_period(
-    x: Array, y: Array, valid: Array, low: Array, high: Array, rank: int
-) -> tuple[Array, Array]:
-    """The period in [low, high] of the `rank`-th peak, and the span of x. All inputs are (N,)."""
-    span = jnp.where(jnp.ptp(x) > 0, jnp.ptp(x), 1)
-    position = (x - x.min()) / span
-    y = _residual(jnp.vander(2 * position - 1, 3), y - y[jnp.argmax(valid)], valid)
-    cycles, power = _lomb_scargle(position, y, valid)
+class Sampling(NamedTuple):
+    """One column of the inputs, as Lomb and Scargle's periodogram needs it for F frequencies."""
 
-    def without_sine(y: Array, index: Array) -> Array:
-        phase = 2 * jnp.pi * cycles[index] * position
-        return _residual(jnp.stack([jnp.sin(phase), jnp.cos(phase)], axis=1), y, valid)
+    position: Array  # from 0 to 1, (N,)
+    series: Array  # (T, N)
+    span: Array
+    window: Array  # the transform of each series' mask at twice each frequency, (T, F)
+    allowed: Array  # (F,)
+    shortest: Array  # period that it resolves
 
-    # Past the Nyquist frequency of the typical spacing every peak has an alias just as high.
-    gaps = jnp.diff(jnp.sort(position), append=1.0)
-    nyquist = jnp.maximum(0.5 / jnp.nanmedian(jnp.where(gaps > 0, gaps, jnp.nan)), 2)
-    wanted = (cycles >= span / high) & (cycles <= span / low)
-    resolved = wanted & (cycles >= 1) & (cycles <= nyquist)
-    allowed = jnp.where(resolved.any(), resolved, wanted)
+    @staticmethod
+    def of(x: Array, series: Array, low: Array, high: Array) -> "Sampling":
+        """For x, (N,), and periods from `low` to `high`."""
+        xp = namespace(x, series, low, high)
+        span = xp.where(xp.ptp(x) > 0, xp.ptp(x), 1)
+        position = (x - x.min()) / span
+        window = _transform(position, series.astype(x.dtype))
+        cycles = _cycles(window.shape[1] // 2 + 1, x.dtype)
 
-    power = jnp.where(allowed, power, 0)
-    for _ in range(rank + 1):
-        peak = jnp.argmax(power)
-        # A cycle that is not a sine may be strongest at a harmonic: try a half and a third
-        # of its frequency. Subtract the harmonic first: uneven sampling leaks it to all others.
-        rest = without_sine(y, peak)
-        significant = jnp.maximum(
-            _FUNDAMENTAL_SHARE * (y @ y - rest @ rest),
-            _FUNDAMENTAL_CHI2 * rest @ rest / valid.sum(),
+        # Even sampling repeats every peak past its Nyquist frequency. Uneven sampling sees further.
+        gaps = xp.diff(xp.sort(position), append=2.0)
+        nyquist = xp.maximum(0.5 / xp.nanmedian(xp.where(gaps > 0, gaps, np.nan)), 2)
+        repeats = xp.abs(window[:, : len(cycles)]).sum(axis=0) > _ALIASED * series.sum()
+        alias = xp.where(repeats & (cycles > nyquist), cycles, cycles[-1]).min()
+        most = xp.maximum(nyquist, xp.minimum(alias / 2, 8 * nyquist))
+
+        wanted = (cycles >= span / high) & (cycles * low <= span)
+        resolved = wanted & (cycles >= 1) & (cycles <= most)
+        allowed = xp.where(resolved.any(), resolved, wanted)
+        return Sampling(position, series, span, window[:, ::2], allowed, span / most)
+
+    @property
+    def cycles(self) -> np.ndarray:
+        """Of each frequency over the span, (F,)."""
+        return _cycles(len(self.allowed), self.position.dtype)
+
+    def period(self, peak: Array) -> Array:
+        return self.span / (
+            namespace(peak).maximum(peak, 1).astype(self.span.dtype) / _OVERSAMPLING
         )
-        for candidate in ((peak + 1) // 2, (peak + 1) // 3):
-            gain = rest @ rest - jnp.sum(without_sine(rest, candidate) ** 2)
-            real = (gain > significant) & (power[candidate] > 0) & (cycles[candidate] >= 2)
-            peak = jnp.where(real, candidate, peak)
-        # Remove this peak and its harmonics, so that the next rank finds another cycle.
-        harmonic = cycles / jnp.maximum(cycles[peak], 1)
-        power = jnp.where(jnp.abs(harmonic - harmonic.round()) * cycles[peak] < 1, 0, power)
-    return jnp.clip(span / jnp.maximum(cycles[peak], 1 / _OVERSAMPLING), low, high), span
+
+    def without(self, basis: Array, y: Array) -> Array:
+        """The residual of each series, (T, N), after least squares on the rows of `basis`, (B, N)."""
+        xp, basis = namespace(basis, y), basis[None] * self.series[:, None]
+        gram = basis @ basis.mT + _RIDGE * np.eye(basis.shape[1], dtype=y.dtype)[None]
+        return y - (basis.mT @ xp.linalg.solve(gram, basis @ y[:, :, None]))[:, :, 0]
+
+    def without_cycle(self, y: Array, peak: Array, harmonics: int = 1) -> Array:
+        xp, turns = namespace(y, peak), np.arange(1, harmonics + 1, dtype=y.dtype)[:, None]
+        phase = 2 * np.pi * turns * (self.span / self.period(peak)) * self.position[None]
+        return self.without(xp.vstack([xp.sin(phase), xp.cos(phase)]), y)
+
+    def detrended(self, y: Array) -> Array:
+        """Values, (N,), as series less a parabola, (T, N)."""
+        xp, z = namespace(self, y), 2 * self.position - 1
+        y = xp.where(self.series, (y - xp.asarray(y)[self.series.any(axis=0).argmax()])[None], 0)
+        return self.without(xp.stack([1 + 0 * z, z, z * z]), y)
+
+    def high_passed(self, y: Array) -> Array:
+        """Series, (T, N), less their slowest waves, which leak to every frequency."""
+        turns = np.arange(_SLOW_WAVES, dtype=y.dtype)[:, None]
+        return self.without(namespace(self, y).cos(np.pi * turns * self.position[None]), y)
+
+    def power(self, y: Array) -> Array:
+        """The share of the variance of the series, (T, N), that a sine of each frequency explains."""
+        xp, count = namespace(self, y), self.window[:, :1].real
+        signal = _transform(self.position, y)[:, : len(self.allowed)]
+        explained = count * xp.abs(signal) ** 2 - (signal**2 * self.window.conj()).real
+        power = 2 * explained / (_DAMPING * count**2 - xp.abs(self.window) ** 2 + _RIDGE)
+        return xp.clip(power.sum(axis=0) / ((y**2).sum() + np.finfo(y.dtype).tiny), 1e-12, 0.999)
+
+    def strength(self, power: Array) -> Array:
+        """The log-likelihood that each sine gains over white noise, (F,)."""
+        return -self.series.sum().astype(power.dtype) / 2 * namespace(power).log1p(-power)
+
+    def sharpness(self, power: Array) -> Array:
+        """The same over noise of the level at nearby frequencies, which a trend raises, (F,)."""
+        xp, index = namespace(power), np.arange(len(power))
+        reach = (_BACKGROUND[0] * index).astype(int) + _BACKGROUND[1] * _OVERSAMPLING
+        first, last = np.maximum(index - reach, 0), np.minimum(index + reach, len(index) - 1)
+        sums = xp.log(power).cumsum()
+        level = xp.exp(
+            (sums[last] - sums[first]) / (last - first).astype(power.dtype) + np.euler_gamma
+        )
+        return power / level
+
+    def best(self, y: Array, gain: Array) -> tuple[Array, Array]:
+        """The fundamental of the highest peak, and by how many nats that peak is significant."""
+        xp = namespace(self, y, gain)
+        gain = xp.where(self.allowed, gain - np.log1p(self.cycles), -np.inf)
+        peak = found = gain.argmax()
+        # A cycle that is not a sine may be strongest at a harmonic: try a half and a third of its
+        # frequency. Subtract the harmonic first: uneven sampling leaks it to all others.
+        rest = self.without_cycle(y, peak)
+        left = (rest**2).sum()
+        significant = xp.maximum(
+            _FUNDAMENTAL_SHARE * ((y**2).sum() - left), _FUNDAMENTAL_CHI2 * left / self.series.sum()
+        )
+        for lower in ((peak + 1) // 2, (peak + 1) // 3):
+            explained = left - (self.without_cycle(rest, lower) ** 2).sum()
+            real = (
+                (explained > significant)
+                & xp.asarray(self.allowed)[lower]
+                & (lower >= 2 * _OVERSAMPLING)
+            )
+            found = xp.where(real, lower, found)
+        return found, gain.max() - _SIGNIFICANT
+
+    def strongest(self, y: Array, rank: int) -> Array:
+        """The period of the `rank`-th cycle in the values, (N,), or of the last significant one."""
+        xp, y = namespace(self, y), self.detrended(y)
+        peak = self.best(y, self.strength(self.power(y)))[0]
+        for _ in range(rank):
+            y = self.without_cycle(y, peak, _HARMONICS)
+            other, evidence = self.best(y, self.strength(self.power(y)))
+            peak = xp.where(evidence > 0, other, peak)
+        return self.period(peak)
 
 
-def _residual(basis: Array, y: Array, valid: Array) -> Array:
-    """The residual of least squares on the columns of `basis`, (N, B); 0 in masked rows."""
-    basis, y = basis * valid[:, None], jnp.where(valid, y, 0)
-    ridge = _RIDGE * jnp.eye(basis.shape[1], dtype=y.dtype)
-    return y - basis @ jnp.linalg.solve(basis.T @ basis + ridge, basis.T @ y)
+@pytree
+class OtherPeriods:
+    """A `Seeker` of periods. Each clue changes the column that has the most evidence.
+
+    They are of the strongest and the sharpest peak: in the residuals, and in the values y, (N,),
+    with and without their trend, since another term may have taken up a cycle, and fit it poorly.
+    """
+
+    columns: list[Sampling]
+    y: Array
+    count: ClassVar[int] = 6
+    factors: ClassVar[tuple[float, ...]] = 1 / 2, 1 / 3, 1 / 5, 2, 3
+
+    def __call__(self, residuals: Array, value: Array) -> Clues:
+        xp, columns, y, found = namespace(self, residuals, value), self.columns, self.y, []
+        for d, column in enumerate(columns):
+            seen = [column.span / value[d % len(value)]]
+            left, whole = map(column.detrended, (residuals[: len(y)], y))
+            for values in (left, whole, column.high_passed(whole)):
+                power = column.power(values)
+                for gain in (column.strength(power), column.sharpness(power)):
+                    peak, evidence = column.best(values, gain)
+                    is_new = xp.abs(xp.stack(seen) - peak / _OVERSAMPLING).min() > 0.5
+                    seen.append(
+                        xp.where(evidence > 0, peak / _OVERSAMPLING, seen[0]).astype(y.dtype)
+                    )
+                    found.append(
+                        xp.stack([column.period(peak), (is_new * evidence).astype(y.dtype)])
+                    )
+        periods, evidence = xp.stack(found).reshape(len(columns), -1, 2).T
+        best = xp.arange(len(columns))[None] == evidence.argmax(axis=1)[:, None]
+        if len(value) < len(columns):  # one period for all columns
+            return Clues((best * periods).sum(axis=1, keepdims=True), evidence.max(axis=1))
+        return Clues(xp.where(best, periods, value[None]), evidence.max(axis=1))
 
 
-def _lomb_scargle(position: Array, y: Array, valid: Array) -> tuple[Array, Array]:
-    """Cycles per span, and the variance that a sine of that frequency explains."""
-    cell = jnp.round(position * _CELLS).astype(jnp.int32)
-    series = jnp.stack([y, valid.astype(y.dtype)])
-    binned = jnp.zeros((2, _CELLS * _OVERSAMPLING), y.dtype).at[:, cell].add(series)
-    signal, window = jnp.fft.rfft(binned)
-    window = window[::2]  # at twice each frequency
-    signal, count = signal[: len(window)], window[0].real
-    explained = count * jnp.abs(signal) ** 2 - (signal**2 * window.conj()).real
-    power = explained / (_DAMPING * count**2 - jnp.abs(window) ** 2)
-    return jnp.arange(len(window), dtype=y.dtype) / _OVERSAMPLING, power
+def _cycles(count: int, dtype: np.dtype) -> np.ndarray:
+    return np.arange(count, dtype=dtype) / _OVERSAMPLING
+
+
+def _transform(position: Array, values: Array) -> Array:
+    """The Fourier transform of each row of values, (T, N), binned at its position."""
+    xp, cells = namespace(position, values), max(_CELLS, 2 << len(position).bit_length())
+    size = cells * _OVERSAMPLING
+    cell = xp.round(position * cells).astype(np.int32)
+    if xp is np:
+        binned = np.stack([np.bincount(cell, row, size) for row in values]).astype(values.dtype)
+    else:
+        binned = xp.zeros((len(values), size), values.dtype).at[:, cell].add(values)
+    return xp.fft.rfft(binned)

@@ -4,14 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, on_host
-from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.pytrees import stack_trees
-from fvgp_jax._base.tuning import PERIODOGRAM_ROWS
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import formula
 from fvgp_jax.kernels.distance import squared_distance
-from fvgp_jax.kernels.periodogram import strongest_period
+from fvgp_jax.kernels.periodogram import OtherPeriods, Sampling
 from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
 from fvgp_jax.parameters.columns import Unit, per_column
@@ -22,7 +20,7 @@ from fvgp_jax.parameters.trees import Params
 __all__ = ["periodic", "quasi_periodic"]
 
 _PHASE_STEP = 0.25  # cycles: a change of period that shifts the phase this far over the data
-_PERIOD_RANGE = 10  # a factor each way; the search is local, so a wider range would not help
+_LONGEST = 10  # spans of the data, over which a cycle is only a bend
 _SMOOTHNESS_RANGE = 1e-2, 1e3  # of the unitless lengthscale: from spikes to a constant
 
 
@@ -30,24 +28,23 @@ def _periodic_defaults(hints: Hints) -> Defaults:
     xp, x = hints.xp, hints.x
     bounds = hints.bounds.get("period", Bounds(0.0, np.inf))
     low, high = (per_column(end, x, "The bound on period")[0] for end in (bounds.low, bounds.high))
-    y, valid = hints.y, hints.valid
-    if not is_traced(x, y, valid):  # few sizes, since it takes far longer to compile than to run
-        size = max(PERIODOGRAM_ROWS, 1 << len(y).bit_length())
-        x, y, valid = pad_rows(x, size, repeat=True), pad_rows(y, size), pad_rows(valid, size)
-    period, span = stack_trees(
+    columns = [Sampling.of(x[:, d], hints.series, low[d], high[d]) for d in range(x.shape[1])]
+    period, span, shortest = stack_trees(
         [
-            on_host(strongest_period(x[:, d], y, valid, low[d], high[d], hints.rank))
-            for d in range(x.shape[1])
+            (column.strongest(hints.y, hints.rank), column.span, column.shortest)
+            for column in columns
         ]
     )
+    period = xp.clip(period, low, high)
     step = _PHASE_STEP * period * xp.minimum(period / span, 1)
+    ends = xp.minimum(shortest, period), _LONGEST * xp.maximum(span, period)
     smoothness = xp.ones_like(period) * len(period) ** 0.5
     return {
         "variance": variance_default(hints),
         "lengthscale": Parameter.positive(
             smoothness, *_SMOOTHNESS_RANGE, Hyperprior(smoothness, 1.5, pooled=True)
         ),
-        "period": Parameter(period, period / _PERIOD_RANGE, period * _PERIOD_RANGE, step, log=True),
+        "period": Parameter(period, *ends, step, True, seek=OtherPeriods(columns, hints.y)),
     }
 
 

@@ -13,6 +13,7 @@ import jax
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import Features, formula
+from fvgp_jax.kernels.correlogram import FinerScales
 from fvgp_jax.kernels.distance import squared_distance
 from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.parameters.columns import Unit, per_column
@@ -31,7 +32,7 @@ __all__ = [
 
 # Default ranges, as multiples of the data's own scale: wide enough to switch a term or a column
 # off, yet finite, so that the search cannot overflow.
-_VARIANCE_RANGE, _LENGTH_RANGE = (1e-8, 1e6), (1e-5, 1e5)
+_VARIANCE_RANGE, _LENGTH_RANGE = (1e-8, 1e6), (1e-9, 1e5)
 _START_LENGTH = 0.7  # times √D spreads, which puts two typical points at r = 2
 _REPEAT_FACTOR = 0.2  # each repeat of a term in a sum starts this much shorter, or they stay equal
 _SHORTEST_START = 1e-3  # of the first term's, which keeps many repeats inside the range
@@ -61,9 +62,11 @@ def lengthscale_default(hints: Hints) -> Parameter:
     return Parameter.positive(start, low * spread, high * spread, prior)
 
 
-def stationary_defaults(hints: Hints) -> Defaults:
-    """`variance` and `lengthscale`, scaled to the data."""
-    return {"variance": variance_default(hints), "lengthscale": lengthscale_default(hints)}
+def stationary_defaults(hints: Hints, reach: float = 1.0) -> Defaults:
+    """`variance` and `lengthscale`, scaled to the data. The second is `reach` times a Matérn's."""
+    usual, seek = lengthscale_default(hints), FinerScales(hints.x, hints.series, reach)
+    lengths = replace(usual, start=reach * usual.start, step=reach * usual.step, seek=seek)
+    return {"variance": variance_default(hints), "lengthscale": lengths}
 
 
 def _gaussian_features(key: Array, params: Params, x: Array, count: int) -> Array:
@@ -132,13 +135,7 @@ def rational_quadratic(x1: Array, x2: Array, params: Params) -> Array:
     return params["variance"] * profiles.rational_quadratic(squared, params["alpha"])
 
 
-def _compact_defaults(hints: Hints) -> Defaults:
-    scale = lengthscale_default(hints)
-    radius = replace(scale, start=_SUPPORT * scale.start, step=_SUPPORT * scale.step)
-    return {"variance": variance_default(hints), "lengthscale": radius}
-
-
-@formula(_compact_defaults, lengthscale=Unit.LENGTH)
+@formula(partial(stationary_defaults, reach=_SUPPORT), lengthscale=Unit.LENGTH)
 def compact(x1: Array, x2: Array, params: Params) -> Array:
     """variance Π_d ψ(|x1_d - x2_d| / lengthscale_d), (N1, N2), with ψ = `profiles.compact`.
 

@@ -4,6 +4,7 @@ import functools
 from functools import cached_property, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
@@ -18,10 +19,12 @@ from fvgp_jax._base.tuning import (
     INLINE_NUMBERS,
     INLINE_POINTS,
     ROW_BLOCKS,
+    SLOPE_TILES,
     SQUARE_TILES,
     for_size,
 )
 from fvgp_jax.model.prior import OnHost, Prior
+from fvgp_jax.parameters.varied import Varied
 
 _IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # need no compiling
 _METHODS = {"features": Prior.points, "mean": Prior.mean, "noise": Prior.noise}
@@ -88,6 +91,29 @@ class Tiled(Prior):
             variances.append(np.asarray(tiles[0][1])[: len(rows)])
         # BLAS solves faster with the points as rows.
         return _joined(strips, axis=1)[: len(points)].T, _joined(variances)
+
+    def cross_and_slopes(
+        self, varied: Varied, new: Array, x: Array, weights: Array, own: Array
+    ) -> tuple[Array, Array, Array]:
+        (height, width), count = for_size(SLOPE_TILES, len(new)), sum(varied.sizes)
+        columns = _blocks(x, width)
+        weights = pad_rows(weights, len(columns) * width).reshape(-1, width)
+        cross = np.empty((len(x), len(new)), x.dtype)  # BLAS solves faster with the points as rows
+        variances, slopes = [], []
+        for i, (rows, first) in enumerate(
+            zip(_blocks(new, height), _blocks(own, height), strict=True)
+        ):
+            tiles = [
+                _sloped_tile(varied, self._compiled, rows, block, weights[j], first * (j == 0))
+                for j, block in enumerate(columns)
+            ]
+            for j, (tile, _) in enumerate(tiles):
+                _put(cross[j * width :, i * height :], tile)
+            total, *others = (np.array(tile[1]) for tile in tiles)
+            total[:, count:-1] += sum(other[:, count:-1] for other in others)
+            variances.append(total[:, -1])
+            slopes.append(total[:, :-1])
+        return cross.T, _joined(variances)[: len(new)], _joined(slopes)[: len(new)]
 
     def upper_triangle(self, points: Array) -> np.ndarray:
         """The covariance matrix, (N, N), with zeros below the diagonal."""
@@ -192,6 +218,12 @@ def _cross_tile(prior: Prior, new: Array, points: Array) -> tuple[Array, Array]:
         return column(points), prior.variance(new)
     piece = max(min(INLINE_NUMBERS // points.shape[1], INLINE_POINTS), 1)
     return map_blocks(column, points, piece, traced=True), prior.variance(new)
+
+
+@partial(_compiled_tile, static_argnums=0)
+def _sloped_tile(varied: Varied, prior: Prior, *arrays: Array) -> tuple[Array, Array]:
+    cross, variance, slopes = prior.cross_and_slopes(varied, *arrays)
+    return cross.T, jnp.column_stack([slopes, variance])
 
 
 @_compiled_tile

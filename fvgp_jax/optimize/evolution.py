@@ -15,7 +15,7 @@ from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.inputs import require_count
 from fvgp_jax.optimize.lbfgs import LBFGS, compiling
 from fvgp_jax.optimize.loss import Loss
-from fvgp_jax.optimize.multistart import NEAR_START, BestOf
+from fvgp_jax.optimize.multistart import NEAR_START, BestOf, Proposer
 from fvgp_jax.optimize.search import Limits, Outcome
 from fvgp_jax.optimize.space import Space
 
@@ -53,7 +53,9 @@ class Evolution:
         require_count(self.size, "population", least=4)
         require_count(self.generations, "generations")
 
-    def __call__(self, loss: Loss, limits: Limits, key: Array) -> Outcome:
+    def __call__(
+        self, loss: Loss, limits: Limits, key: Array, propose: Proposer | None = None
+    ) -> Outcome:
         origin = np.zeros(limits.lower.shape, limits.lower.dtype)
         call = f"A population of {self.size:,} for {len(origin):,} parameters"
         require_memory(16 * self.size * (len(origin) + _CHOICES), call, "Use a smaller one.")
@@ -84,7 +86,8 @@ class Evolution:
         ):
             last = while_loop(running, breed, first, traced=traced)
         fittest = last.points[last.losses.argsort()[:_POLISHED]]
-        best = BestOf(LBFGS())(loss, limits, namespace(last).concatenate([origin[None], fittest]))
+        starts = namespace(last).concatenate([origin[None], fittest])
+        best = BestOf(LBFGS())(loss, limits, starts, propose)
         return best._replace(steps=best.steps + last.generation * self.size)
 
 

@@ -30,6 +30,7 @@ _SHORT_STEP = (
 _TRAPEZOID_ERROR = 0.05  # relative; a smaller mismatch may be a stiff direction, and not rounding
 _NEGLIGIBLE = 1e-2  # times the tolerance: backtracking ends when a step can gain no more
 _ROUNDING_MARGIN = 100  # times the rounding error, of which one sample may be far too low
+_HOPELESS = 3e-3  # of what a search lacks to beat another: the gain at which it gives up
 _MAX_GRADIENT = 1e3  # times the tolerance; if it is steeper, a small predicted gain is not trusted
 
 
@@ -117,8 +118,8 @@ class LBFGS:
 
 def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Search:
     """Take in the loss and gradient at the trial point, and choose the next one."""
-    xp, tolerance, line = namespace(loss), limits.tolerance, old.state
-    new, better = old.having_seen(loss, gradient)
+    xp, line, (new, better) = namespace(loss), old.state, old.having_seen(loss, gradient)
+    tolerance = xp.fmax(limits.tolerance, _HOPELESS * (new.loss - limits.to_beat))
     step, change = old.trial - old.point, loss - old.loss
     slope, end_slope = old.gradient @ step, gradient @ step
 

@@ -48,6 +48,7 @@ class Limits(NamedTuple):
     upper: Array
     tolerance: Array
     max_steps: Array
+    to_beat: Array | float = np.inf  # a search that stays above this loss need not end precisely
 
     @staticmethod
     def of(space: Space, tolerance: float = 1e-5, max_steps: int = 1000) -> "Limits":

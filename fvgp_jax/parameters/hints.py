@@ -27,6 +27,7 @@ class Hints:
         valid: (N,) booleans.
         bounds: The user's bounds for this piece's parameters, by name.
         rank: How many equal terms precede it in a sum. Equal terms must start apart.
+        outputs: If the rows are of several outputs, which are of each, (T, N) booleans.
     """
 
     x: Array
@@ -34,11 +35,17 @@ class Hints:
     valid: Array
     bounds: dict[str, Any] = field(default_factory=dict)
     rank: int = 0
+    outputs: Array | None = None
 
     @property
     def xp(self) -> Any:
         """The array module to compute with."""
         return namespace(self.x, self.y, self.valid)
+
+    @property
+    def series(self) -> Array:
+        """Which rows are valid and of each output, (T, N); T is 1 for a single one."""
+        return self.valid[None] if self.outputs is None else self.outputs & self.valid[None]
 
     def mean(self, values: Array) -> Array:
         """The mean of the valid rows; exact if they are all equal."""

@@ -1,7 +1,7 @@
 """A parameter as training sees it: its range, and what is believed of it beforehand."""
 
 from dataclasses import field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -37,6 +37,28 @@ class Hyperprior:
     pooled: bool = field(default=False, metadata=STATIC)
 
 
+class Clues(NamedTuple):
+    """K other values of a parameter that are worth a search, (K, ...), if their `evidence` is > 0."""
+
+    values: Array
+    evidence: Array
+
+
+class Seeker(Protocol):
+    """A pytree that looks for what a fit has missed."""
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        """Multiples of the value that may be better, if the rest of the fit stays as it is."""
+
+    @property
+    def count(self) -> int:
+        """K, the number of its clues."""
+
+    def __call__(self, residuals: Array, value: Array) -> Clues:
+        """From the fit's residuals, (N or more,), and its value of the parameter, (D,) or (1,)."""
+
+
 @pytree
 class Parameter:
     """A parameter's start value and range, in natural units.
@@ -44,7 +66,8 @@ class Parameter:
     `step` is a change of the size that matters to the fit; it sets the optimiser's scale.
     `log` allows log space where the range is above zero. It is False for a location, such
     as a mean, whose sign depends on where the user's zero is. Without a `prior`, all of the
-    range is equally likely.
+    range is equally likely. `seek` suggests where to search
+    again. `usual` is the default start, if the user gave another.
     """
 
     start: Array | float
@@ -53,6 +76,8 @@ class Parameter:
     step: Array | float
     log: Array | bool
     prior: Hyperprior | None = None
+    seek: Seeker | None = None
+    usual: Array | None = None
 
     @staticmethod
     def positive(

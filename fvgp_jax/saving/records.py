@@ -102,7 +102,7 @@ RECORDS = {
         Fit, "params log_likelihood converged status steps bounds log_posterior prior_spread", _fit
     ),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
-    "Posterior": _conditioned(Posterior, "model params data", posterior_readings),
+    "Posterior": _conditioned(Posterior, "model params data prior_spread", posterior_readings),
     "Field": _plain(Field, "params centre scale power y noise_variance"),
     "MixtureFit": _conditioned(
         MixtureFit,

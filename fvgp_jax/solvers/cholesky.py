@@ -9,17 +9,25 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import blas
 
 from fvgp_jax._base.arrays import Array, aligned_zeros, is_traced, namespace
+from fvgp_jax._base.blocks import map_blocks, map_unpadded
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.threads import threads_for
-from fvgp_jax._base.tuning import PRODUCTS_FROM, SLOW_SOLVES_UP_TO, XLA_MULTIPLIES_FAST
+from fvgp_jax._base.tuning import (
+    PREDICTION_BLOCK,
+    PRODUCTS_FROM,
+    SLOW_SOLVES_UP_TO,
+    XLA_MULTIPLIES_FAST,
+)
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers import lapack, triangular
 from fvgp_jax.solvers.gaussian import floored_noise, remaining_variance, white_log_density
-from fvgp_jax.solvers.protocol import Factor, Sites
+from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.strips import strip_edges
 from fvgp_jax.solvers.triangular import cholesky, unwhiten, whiten, with_diagonal
 
@@ -73,6 +81,9 @@ class Cholesky(Factor):
     def solve(self, prior: Prior, vector: Array) -> Array:
         return self.absorb(vector)[0]
 
+    def solved_residual(self, prior: Prior, weights: Array) -> Array:
+        return weights
+
     def log_det(self, prior: Prior) -> Array:
         return 2 * namespace(self.upper).log(self.upper.diagonal()).sum()
 
@@ -90,6 +101,42 @@ class Cholesky(Factor):
         cross, variance = (term or prior).cross(new, self.sites.points)
         shift = _product(cross, weights)
         return shift, remaining_variance(variance, _squared_norms(self._whiten(cross)))
+
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+        def of_rows(rows: Array) -> Array:
+            return prior.cross_and_slopes(varied, x[rows], x, weights, weights[rows])[2]
+
+        count, block = sum(varied.sizes), min(len(x), PREDICTION_BLOCK)
+        if prior.eager:
+            slopes = map_unpadded(of_rows, np.arange(len(x)), block)
+        else:
+            slopes = map_blocks(of_rows, np.arange(len(x)), block, traced=True)
+        slopes = slopes * self.sites.valid[:, None]
+        white = whiten(self.upper, slopes.T)
+        mean, covariance, (score, stretch) = (
+            white[:count],
+            white[count:],
+            (weights @ slopes).reshape(2, count),
+        )
+        informations = mean @ mean.T, covariance @ covariance.T / 2
+        return Sensitivity(
+            slopes[:, :count], *informations, score, stretch, unwhiten(self.upper, white).T
+        )
+
+    def moments_and_slopes(
+        self,
+        prior: Prior,
+        varied: Varied,
+        x: Array,
+        weights: Array,
+        kept: Array,
+        new: Array,
+        term: Prior | None = None,
+    ) -> tuple[Array, Array, Array]:
+        nothing = np.zeros(len(new), new.dtype)
+        cross, variance, slopes = (term or prior).cross_and_slopes(varied, new, x, weights, nothing)
+        shift, slopes = _product(cross, weights), slopes - _product(cross, kept)
+        return shift, remaining_variance(variance, _squared_norms(self._whiten(cross))), slopes
 
     def shift(self, prior: Prior, weights: Array, new: Array) -> Array:
         return _product(prior.covariance(new, self.sites.points), weights)
@@ -177,6 +224,8 @@ def _squared_norms(rows: Array) -> Array:
 def _product(rows: Array, vector: Array) -> Array:
     """Without NumPy's own BLAS, whose threads would spin on the cores that SciPy's needs next."""
     many = isinstance(rows, np.ndarray) and len(rows) > 1
+    if many and vector.ndim == 2:
+        return blas.get_blas_funcs("gemm", [rows])(1.0, rows, vector.T, trans_b=True)
     return np.einsum("ij,j->i", rows, vector) if many else rows @ vector
 
 

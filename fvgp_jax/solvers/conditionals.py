@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.solvers.gaussian import pull_diagonal, white_log_density
-from fvgp_jax.solvers.strips import System, eliminate
+from fvgp_jax.solvers.strips import Panel, System, eliminate
 from fvgp_jax.solvers.triangular import unwhiten, with_diagonal
 
 
@@ -23,23 +23,27 @@ def log_density_and_gradient(system: System) -> tuple[Array, tuple[tuple[Array],
     return values.sum(), gradients
 
 
-def innovation(system: System) -> Array:
-    """For one Gaussian, the vector u that makes u · residual its last entry's whitened value."""
-    ((upper, _, white),), _ = eliminate(system)
-    return unwhiten(upper, jnp.zeros_like(white).at[-1].set(system.valid[-1]))
-
-
-def _conditional(system: System) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
-    """With the innovation z = u · residual and the others' weights a, the gradient in the matrix
-    is ((z² - 1) u uᵀ + z (u aᵀ + a uᵀ)) / 2: it needs no inverse.
+def innovation(system: System) -> tuple[Array, Array, Array]:
+    """For one Gaussian: u, the weights a of all but its last entry, and z = u · residual, which is
+    that entry's whitened value.
     """
-    (matrix,), counts = system.strips, system.valid[-1]
-    ((upper, _, white),), _ = eliminate(system)
+    return _innovation(eliminate(system)[0][0], system.valid[-1])
+
+
+def _innovation(panel: Panel, counts: Array) -> tuple[Array, Array, Array]:
+    upper, _, white = panel
     last = jnp.arange(len(white)) == len(white) - 1
     u, a = unwhiten(
         upper, jnp.stack([last * counts, jnp.where(last, 0, white)]).astype(white.dtype)
     )
-    z = white[-1]
+    return u, a, white[-1]
+
+
+def _conditional(system: System) -> tuple[Array, tuple[tuple[Array], Array, Array]]:
+    """The gradient in the matrix is ((z² - 1) u uᵀ + z (u aᵀ + a uᵀ)) / 2: it needs no inverse."""
+    (matrix,), counts = system.strips, system.valid[-1]
+    (panel,), _ = eliminate(system)
+    (upper, _, white), (u, a, z) = panel, _innovation(panel, counts)
     value = white_log_density(white[-1:], upper[-1:, -1], counts[None])
     other = ((z**2 - 1) * u + 2 * z * a) / 2  # not symmetric, which a symmetric kernel cannot tell
     d_variance, d_noise = pull_diagonal(jnp.diagonal(matrix), system.noise, u * other)

@@ -77,9 +77,9 @@ def _apply(name: str, upper: np.ndarray, rows: np.ndarray, transposed: bool, sca
     _call(name, upper.dtype, *options, *stored.shape[::-1], scale, upper, stored)
 
 
-def solve(upper: np.ndarray, rows: np.ndarray) -> None:
-    """rows, (M, N), become rows U⁻¹."""
-    _apply("trsm", upper, rows, False, 1.0)
+def solve(upper: np.ndarray, rows: np.ndarray, *, transposed: bool = False) -> None:
+    """rows, (M, N), become rows U⁻¹, or rows U⁻ᵀ."""
+    _apply("trsm", upper, rows, transposed, 1.0)
 
 
 def multiply(upper: np.ndarray, rows: np.ndarray) -> None:

@@ -15,7 +15,7 @@ from fvgp_jax._base.tuning import METRIC_ENTRIES
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.parameters.hints import Hints
 
-_LOG_STEPS = np.linspace(-14, 10, 193)  # that are tried, in units of the spread: past any bound
+_LOG_STEPS = np.linspace(-22, 10, 257)  # that are tried, in units of the spread: past any bound
 _LOST = 0.1  # an axis's unit is the step at which this share of the correlation is gone
 _ROUNDING = 0.2  # of the log units, which then hold still while a fit settles
 

@@ -11,6 +11,7 @@ from fvgp_jax._base.arrays import Array, PyTree, namespace
 from fvgp_jax._base.limits import MAX_MEMORY, points_for
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.parameters.varied import Varied
 
 
 class Sites(NamedTuple):
@@ -30,6 +31,25 @@ class Sites(NamedTuple):
 
 # From a prior and any rows, such as those of a `Data`, to their sites and their residual, (N,).
 SystemOf: TypeAlias = Callable[[Prior, PyTree], tuple[Sites, Array]]
+
+
+class Sensitivity(NamedTuple):
+    """How a Gaussian depends on Q parameters, through D = ∂mean and S = ∂C w, with w = C⁻¹ r.
+
+    Attributes:
+        trend: D, (N, Q).
+        mean_information: Dᵀ C⁻¹ D, (Q, Q).
+        covariance_information: The average information ½ Sᵀ C⁻¹ S, or one of the same mean, (Q, Q).
+        score, stretch: wᵀ D and wᵀ S, (Q,).
+        kept: What the factor's `moments_and_slopes` needs, (N, ...), or None.
+    """
+
+    trend: Array
+    mean_information: Array
+    covariance_information: Array
+    score: Array
+    stretch: Array
+    kept: Array | None
 
 
 class Plan(Protocol):
@@ -69,11 +89,34 @@ class Factor(abc.ABC):
     def absorb(self, residual: Array) -> tuple[Array, Array | None]:
         """The `weights` through which a residual enters `moments`; its log density, if at hand."""
 
+    def solved_residual(self, prior: Prior, weights: Array) -> Array:
+        """C⁻¹ residual, from its `weights`. By default those are the residual itself."""
+        return self.solve(prior, weights)
+
     @abc.abstractmethod
     def moments(
         self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
     ) -> tuple[Array, Array]:
         """The posterior mean less the prior's, and the variance: of the function, or one term."""
+
+    @abc.abstractmethod
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+        """For the inputs x, (N, D), of the sites. It may need the plan."""
+
+    @abc.abstractmethod
+    def moments_and_slopes(
+        self,
+        prior: Prior,
+        varied: Varied,
+        x: Array,
+        weights: Array,
+        kept: Any,
+        new: Array,
+        term: Prior | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """`moments` at the inputs `new`, (M, D); and the slope of the posterior mean in the varied
+        parameters, (M, 2 Q): as they move the prior mean, and as they move the covariance.
+        """
 
     def shift(self, prior: Prior, weights: Array, new: Array) -> Array:
         """The first of `moments` alone."""

@@ -31,10 +31,14 @@ def cholesky(matrix: Array, less: Array | None = None) -> Array:
 
 
 def whiten(upper: Array, rows: Array, *, transposed: bool = False) -> Array:
-    """rows U⁻¹, for rows (N,), or in JAX (M, N) too: a result's squared norm is r C⁻¹ rᵀ."""
+    """rows U⁻¹, for rows (N,) or (M, N): a result's squared norm is r C⁻¹ rᵀ."""
     if not isinstance(upper, np.ndarray):
         solve = partial(jax.scipy.linalg.solve_triangular, lower=True, trans=int(transposed))
         return solve(upper.T, rows.T).T
+    if rows.ndim == 2:
+        with threads_for(rows.size * len(upper) / 2):
+            lapack.solve(upper, solved := np.array(rows, order="C"), transposed=transposed)
+        return solved
     trsv = blas.dtrsv if upper.dtype == np.float64 else blas.strsv
     return trsv(upper.T, rows, lower=1, trans=transposed)
 

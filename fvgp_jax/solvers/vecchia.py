@@ -1,6 +1,6 @@
 """Vecchia's approximation: each point given a few near ones. Time and memory linear in N."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -15,16 +15,18 @@ from fvgp_jax._base.closures import call_host
 from fvgp_jax._base.devices import as_devices, require_in_mesh, shard_rows
 from fvgp_jax._base.limits import gradient_memory, require_memory
 from fvgp_jax._base.padding import capacity, pad_rows
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax._base.threads import imported
 from fvgp_jax._base.tuning import CACHED_ENTRIES
 from fvgp_jax.data.inputs import require_count
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers import closed_form, conditionals, neighbors
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.gaussian import jitter
 from fvgp_jax.solvers.metric import located, located_inputs
-from fvgp_jax.solvers.protocol import Factor, Sites, Solver, SystemOf
+from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites, Solver, SystemOf
 from fvgp_jax.solvers.strips import System
 
 T = TypeVar("T")
@@ -156,7 +158,7 @@ class Nearby(Factor):
             near = _masked(_gathered(self.sites, numbers), numbers)
             return conditionals.innovation(
                 System.of(prior, near, 0 * near.finite_noise, whole=True)
-            )
+            )[0]
 
         size = self.plan.chunk(self.places.shape[1])
         return map_blocks(jax.vmap(one), self.plan.sets, size, traced=True)
@@ -164,6 +166,7 @@ class Nearby(Factor):
     def _scattered(self, values: Array) -> Array:
         return jnp.zeros(len(values) + 1, values.dtype).at[self.plan.sets].add(values)[1:]
 
+    @jit
     def solve(self, prior: Prior, vector: Array) -> Array:
         u = self._innovations(prior)
         white = jnp.sum(u * _gathered(vector, self.plan.sets), axis=1, keepdims=True)
@@ -181,6 +184,58 @@ class Nearby(Factor):
     def moments(
         self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
     ) -> tuple[Array, Array]:
+        def one(numbers: Array, point: Array) -> tuple[Array, Array]:
+            near, residual = self._near(prior, weights, numbers)
+            shift, variance = near.moments(prior, near.absorb(residual)[0], point[None], term)
+            return shift[0], variance[0]
+
+        return self._krige(one, new, new)
+
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+        """A conditional N(μ, v) has the information ∂μ ∂μᵀ / v + ½ ∂log v ∂log vᵀ.
+
+        With its innovation u and the others' weights a, a change of the covariance gives
+        ∂μ / √v = aᵀ ∂C u and ∂log v = uᵀ ∂C u.
+        """
+
+        def one(numbers: Array) -> tuple[Array, ...]:
+            sites, residual, rows = _gathered((self.sites, weights, x), numbers)
+            system = System.of(prior, _masked(sites, numbers), residual, whole=True)
+            u, a, z = conditionals.innovation(system)
+            trend, along = jnp.split(prior.cross_and_slopes(varied, rows, rows, u, u)[2], 2, axis=1)
+            return z, trend[-1] * system.valid[-1], u @ trend, a @ along, u @ along
+
+        size = self.plan.chunk(self.places.shape[1])
+        z, trend, mean, shift, spread = map_blocks(jax.vmap(one), self.plan.sets, size, traced=True)
+        information = shift.T @ shift + spread.T @ spread / 2
+        stretch = 2 * z @ shift + z**2 @ spread
+        return Sensitivity(trend, mean.T @ mean, information, z @ mean, stretch, None)
+
+    def moments_and_slopes(
+        self,
+        prior: Prior,
+        varied: Varied,
+        x: Array,
+        weights: Array,
+        kept: None,
+        new: Array,
+        term: Prior | None = None,
+    ) -> tuple[Array, Array, Array]:
+        def one(numbers: Array, row: Array) -> tuple[Array, ...]:
+            (near, residual), rows = self._near(prior, weights, numbers), _gathered(x, numbers)
+            own = near.absorb(residual)[0]
+            solved = near.sensitivity(prior, varied, rows, own).kept
+            answers = near.moments_and_slopes(prior, varied, rows, own, solved, row[None], term)
+            return tuple(answer[0] for answer in answers)
+
+        return self._krige(one, prior.points(new), new)
+
+    def _near(self, prior: Prior, residual: Array, numbers: Array) -> tuple[Cholesky, Array]:
+        sites, residual = _gathered((self.sites, residual), numbers)
+        return Cholesky.of(prior, _masked(sites, numbers)), residual
+
+    def _krige(self, one: Callable[[Array, Array], T], new: Array, rows: Array) -> T:
+        """`one(numbers of the sites near a point, its row)` for each new point, (M, F)."""
         imported("scipy.spatial")  # here, and not in the thread in which XLA calls the host
         valid = self.sites.valid
         origin = self.sites.points[jnp.argmax(valid)][None]
@@ -188,17 +243,10 @@ class Nearby(Factor):
         where = jax.lax.stop_gradient((self.places, valid, places))
         shape = jax.ShapeDtypeStruct((len(new), neighbors.prediction_width(self.count)), np.int32)
         sets = call_host(partial(neighbors.prediction_sets, self.count), shape, *where)
-
-        def one(row: tuple[Array, Array]) -> tuple[Array, Array]:
-            numbers, point = row
-            sites, residual = _gathered((self.sites, weights), numbers)
-            near = Cholesky.of(prior, _masked(sites, numbers))
-            return near.moments(prior, near.absorb(residual)[0], point[None], term)
-
         block = min(max(CACHED_ENTRIES // shape.shape[1] ** 2, 1), len(new))
-        shift, variance = map_blocks(jax.vmap(one), (sets, new), block, traced=True)
+        answers = map_blocks(jax.vmap(lambda row: one(*row)), (sets, rows), block, traced=True)
         failed = jnp.where(self.usable & jnp.isfinite(new).all(axis=1), 0, jnp.nan)
-        return shift[:, 0] + failed, variance[:, 0] + failed
+        return jax.tree.map(lambda answer: jax.vmap(jnp.add)(answer, failed), answers)
 
     def covariance(self, prior: Prior, new: Array) -> Array:
         raise NotImplementedError(

@@ -1,4 +1,4 @@
-"""`fit`: the nearest optimum of the likelihood, from one start or several."""
+"""`fit`: local searches from one start or several, and from where their residuals point."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,8 +22,9 @@ from fvgp_jax.optimize.search import Limits, Optimizer, Outcome
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params, merged
 from fvgp_jax.training.defaults import resolve
-from fvgp_jax.training.objective import Fit, result, training_loss
-from fvgp_jax.training.priors import LogPrior, Priors
+from fvgp_jax.training.objective import Fit, loss_of, result
+from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
+from fvgp_jax.training.retries import RETRIES, Retries
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -38,6 +39,7 @@ def fit(
     log_prior: LogPrior | None = None,
     optimizer: Any = None,
     starts: int | list[Params] = 1,
+    retries: int = RETRIES,
     max_steps: int = 1000,
     tolerance: float = 1e-5,
 ) -> Fit:
@@ -62,52 +64,69 @@ def fit(
             `params`.
         starts: A number of starts, of which all but the first are spread evenly around it,
             or a list of overrides of `params`, one per start. The best result is returned.
-        max_steps: The most evaluations of the likelihood per start.
+        retries: The most further searches, from where the residuals or a collapsed scale suggest.
+            With 0, the result is the optimum nearest to a start.
+        max_steps: The most evaluations of the likelihood per start, with its retries.
         tolerance: Stop when no step would gain more than this much log-likelihood.
     """
     listed = starts if isinstance(starts, list | tuple) and starts else [None]
     count = 1 if listed is starts else require_count(starts, "starts")
     params = read_params(check_problem(model, data), params, data)
     first, *others = (merged(params, read_params(model, s, data, "starts")) for s in listed)
-    loss = training_loss(model, data, first, bounds, fixed, log_prior, priors=priors)
+    parameters = resolve(model, data, first, bounds, fixed, priors)
+    loss = loss_of(parameters, model, data, priors, log_prior)
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
-    warm = warm_start(loss, data, own, max_steps)
+    warm = warm_start(loss, data, own, max_steps, Retries.of(parameters, loss, retries))
+    loss, rows = warm.loss, warm.loss.objective.data
 
-    def search(space: Space, rule: Optimizer, points: Array) -> Outcome:
-        limits = Limits.of(space, tolerance, max_steps - warm.steps)
-        return implicit.solve(BestOf(rule), replace(warm.loss, space=space), limits, points)
+    def search(problem: Retries, rule: Optimizer, points: Array) -> Outcome:
+        limits = Limits.of(problem.loss.space, tolerance, max_steps - warm.steps)
+        return implicit.solve(BestOf(rule), problem.loss, limits, points, problem)
 
-    def from_its_start(space: Space) -> Outcome:
+    def listed_start(params: Params) -> Retries:
+        """It has the space and the priors that it would have as `params`, and no data yet."""
+        tree = resolve(model, data, params, bounds, fixed, priors)
+        space = Space.of(tree, data.x.dtype)
+        prior = ParameterPrior.of(tree, space, priors, log_prior)
+        objective = replace(loss.objective, prior=prior, data=None)
+        return Retries.of(tree, replace(loss, objective=objective, space=space), retries)
+
+    def from_its_start(problem: Retries) -> Outcome:
+        space = problem.loss.space
         rule = LBFGS() if optimizer is None else Optax.of(optimizer, space)
-        return search(space, rule, spread_starts(space, 1))
+        return search(
+            replace(problem, loss=problem.loss.with_data(rows)), rule, spread_starts(space, 1)
+        )
 
-    space = loss.space
-    if others:  # each has the space that it would have as `params`: its bounds, and its shapes
-        spaces = [Space.of(resolve(model, data, p, bounds, fixed), data.x.dtype) for p in others]
-        traced = loss.is_traced() or is_traced(spaces)
-        space, outcome = _best_space(from_its_start, [space, *spaces], tolerance, traced=traced)
+    if others:
+        problems = list(map(listed_start, [first, *others]))
+        traced = loss.is_traced() or is_traced(problems)
+        problem, outcome = _best_problem(from_its_start, problems, tolerance, traced=traced)
+        loss = problem.loss.with_data(rows)
     else:
-        points = warm.point[None] if count == 1 else spread_starts(space, count)
-        outcome = search(space, warm.optimizer, points)
-    outcome = outcome._replace(steps=outcome.steps + np.int32(warm.steps))
-    return result(replace(warm.loss, space=space), outcome, data)
+        points = warm.point[None] if count == 1 else spread_starts(loss.space, count)
+        looked = warm.steps > 0 and count == 1
+        outcome = search(
+            Retries.of(parameters, loss, 0 if looked else retries), warm.optimizer, points
+        )
+    return result(loss, outcome._replace(steps=outcome.steps + np.int32(warm.steps)), data)
 
 
-def _best_space(
-    search: Callable[[Space], Outcome], spaces: list[Space], tolerance: float, *, traced: bool
-) -> tuple[Space, Outcome]:
+def _best_problem(
+    search: Callable[[Retries], Outcome], problems: list[Retries], tolerance: float, *, traced: bool
+) -> tuple[Retries, Outcome]:
     if not traced:
-        ended = [on_host(search(space)) for space in spaces]
+        ended = [on_host(search(problem)) for problem in problems]
         summed = stack_trees([outcome._replace(point=np.zeros(0)) for outcome in ended])
         i = best_index(summed, tolerance)
-        return spaces[i], ended[i]._replace(steps=summed.steps.sum(dtype=np.int32))
-    if len({jax.tree.structure(space) for space in spaces}) > 1:
+        return problems[i], ended[i]._replace(steps=summed.steps.sum(dtype=np.int32))
+    if len({jax.tree.structure(problem) for problem in problems}) > 1:
         raise ValueError(
             "Under jit or vmap, and in fit_many, all starts must give a parameter the same shape. "
             "Pass one length scale in all of them, or one per column in all."
         )
-    stacked = jax.tree.map(jax.numpy.asarray, stack_trees(spaces))
+    stacked = jax.tree.map(jax.numpy.asarray, stack_trees(problems))
     outcomes = map_rows(search, stacked, traced=True)
-    space, best = take((stacked, outcomes), best_index(outcomes, tolerance))
-    return space, best._replace(steps=outcomes.steps.sum(dtype=np.int32))
+    problem, best = take((stacked, outcomes), best_index(outcomes, tolerance))
+    return problem, best._replace(steps=outcomes.steps.sum(dtype=np.int32))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax._base.control import select
 from fvgp_jax._base.limits import points_for, require_memory
 from fvgp_jax._base.placement import placed_like, replicated
@@ -120,8 +120,22 @@ def training_loss(
 
     With `density`, the loss is minus the log density of the searched coordinates, for a sampler.
     """
-    checked = check_problem(model, data, compiled=steps is Steps.COMPILED)
     parameters = resolve(model, data, params, bounds, fixed, priors)
+    return loss_of(parameters, model, data, priors, log_prior, steps, density=density)
+
+
+def loss_of(
+    parameters: PyTree,
+    model: Model,
+    data: Data,
+    priors: Priors,
+    log_prior: LogPrior | None,
+    steps: Steps = Steps.FEW,
+    *,
+    density: bool = False,
+) -> Loss:
+    """`training_loss` for a tree of `Parameter`s from `resolve`."""
+    checked = check_problem(model, data, compiled=steps is Steps.COMPILED)
     space = Space.of(parameters, data.x.dtype)
     model = checked.snapshot(space.unflatten(space.start), data.x)
     prior = ParameterPrior.of(parameters, space, priors, log_prior, density)

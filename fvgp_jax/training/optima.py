@@ -13,8 +13,10 @@ from fvgp_jax.optimize.evolution import Evolution
 from fvgp_jax.optimize.hgdl import HGDL, Restarts
 from fvgp_jax.optimize.search import Limits
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import Fit, Steps, result, training_loss
+from fvgp_jax.training.defaults import resolve
+from fvgp_jax.training.objective import Fit, Steps, loss_of, result, training_loss
 from fvgp_jax.training.priors import LogPrior, Priors
+from fvgp_jax.training.retries import Retries
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -43,13 +45,14 @@ def fit_global(
         generations: The most that are bred. It stops once 30 in a row gain under one nat.
     """
     key = as_key(key)
-    loss = training_loss(
-        model, data, params, bounds, fixed, log_prior, Steps.THOUSANDS, priors=priors
-    )
-    loss = warm_start(loss, data).loss
+    parameters = resolve(model, data, params, bounds, fixed, priors)
+    loss = loss_of(parameters, model, data, priors, log_prior, Steps.THOUSANDS)
+    loss = warm_start(loss, data, retries=Retries.of(parameters, loss)).loss
     loss.space.require_bounded("fit_global")
-    method = Evolution(population, generations)
-    return result(loss, implicit.solve(method, loss, Limits.of(loss.space, tolerance), key), data)
+    method, limits = Evolution(population, generations), Limits.of(loss.space, tolerance)
+    return result(
+        loss, implicit.solve(method, loss, limits, key, Retries.of(parameters, loss)), data
+    )
 
 
 class Optimum(NamedTuple):
@@ -61,12 +64,14 @@ class Optimum(NamedTuple):
         hessian_eigenvalues: Of minus the objective, in natural units, over the entries that are
             neither frozen nor on a bound; ascending. One near 0 marks a flat direction.
         log_posterior: The objective, by which the optima are ranked.
+        prior_spread: As in a `Fit`, so that `condition` takes an `Optimum` too.
     """
 
     params: Params
     log_likelihood: Array
     hessian_eigenvalues: np.ndarray
     log_posterior: Array
+    prior_spread: list[Array]
 
 
 def find_optima(
@@ -112,6 +117,6 @@ def find_optima(
     optima = search.finish(key, loss, Limits.of(loss.space, tolerance))
     fits = (result(loss, found.outcome, data) for found in optima)
     return [
-        Optimum(f.params, f.log_likelihood, o.eigenvalues, f.log_posterior)
+        Optimum(f.params, f.log_likelihood, o.eigenvalues, f.log_posterior, f.prior_spread)
         for f, o in zip(fits, optima, strict=True)
     ]

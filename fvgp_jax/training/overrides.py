@@ -139,7 +139,7 @@ def _restarted(default: Parameter, start: Array, path: str) -> Parameter:
     low = xp.where(outside, xp.minimum(low, wide_low), low)
     high = xp.where(outside, xp.maximum(high, wide_high), high)
     low, high = xp.where(frozen, start, low), xp.where(frozen, start, high)
-    return replace(default, start=start, low=low, high=high, step=step, prior=prior)
+    return replace(default, start=start, low=low, high=high, step=step, prior=prior, usual=old)
 
 
 def bounded(parameter: Parameter, bounds: Any, own_start: bool, path: str) -> Parameter:

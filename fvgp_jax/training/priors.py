@@ -150,7 +150,11 @@ class ParameterPrior:
 
     @staticmethod
     def of(
-        parameters: PyTree, space: Space, priors: Priors, log_prior: LogPrior | None, density: bool
+        parameters: PyTree,
+        space: Space,
+        priors: Priors,
+        log_prior: LogPrior | None,
+        density: bool = False,
     ) -> "ParameterPrior":
         """The prior that the arguments of a training function ask for."""
         varied, start = Varied.of(parameters), space.unflatten(space.start)

@@ -1,0 +1,86 @@
+"""What a prediction's variance gains because the parameters were fitted: the delta method.
+
+With g the slope of the predicted mean in the parameters and Σ their covariance, it gains gᵀ Σ g.
+For those of a linear mean, that is universal kriging. Those of the covariance count twice, since
+the plain variance at the fitted values is too small by as much again (Harville and Jeske, 1992).
+"""
+
+from dataclasses import field, replace
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.varied import Varied
+from fvgp_jax.solvers.gaussian import inverse_root
+from fvgp_jax.solvers.protocol import Factor
+
+# A fitted trend absorbs the slowest part of the process, so the fit sees too little of that part,
+# and the trend looks surer than it is. Its variance grows by this gain times the share of the
+# residual that it could be mistaken for, up to this share. Both are set by simulation.
+_TREND_GAIN, _MOST_MISTAKEN = 30.0, 0.4
+
+
+@pytree
+class Allowance:
+    """The covariance of the function becomes inflation × the plain one + loadings loadingsᵀ.
+
+    Attributes:
+        x, kept: What the factor needs for the slopes.
+        root: From slopes, (M, 2 Q), to loadings, (M, Q + 1).
+    """
+
+    varied: Varied = field(metadata=STATIC)
+    x: Array
+    kept: Array | None
+    root: Array
+    inflation: Array
+
+    @staticmethod
+    def of(
+        prior: Prior, factor: Factor, weights: Array, x: Array, residual: Array, spread: list[Array]
+    ) -> "Allowance":
+        """For inputs, (N, D), their residual, (N,), and the `prior_spread` of a fit."""
+        varied, xp, valid = Varied.of_spread(spread), namespace(weights), factor.sites.valid
+        found, before = (
+            factor.sensitivity(prior, varied, x, weights),
+            xp.hstack(spread).astype(x.dtype),
+        )
+        information = found.mean_information + found.covariance_information
+        identity = xp.eye(len(before), dtype=x.dtype)
+        root = (inverse_root(identity + before @ information @ before.T) @ before).T  # of Σ
+
+        # If the overall scale was fitted, its log has a variance of 2 / N. The prediction is then
+        # Student's t, whose variance for p fitted parameters is larger by about N / (N - p - 1).
+        count, fitted = valid.sum(dtype=x.dtype), xp.sum(root * (information @ root))
+        scaled = xp.minimum(xp.sum((found.stretch @ root) ** 2) / (2 * count), 1)
+        inflation = xp.exp(scaled * (fitted + 1) / count)
+
+        total = xp.sum(residual**2, where=valid) + np.finfo(x.dtype).tiny ** 0.5
+        left = factor.sites.finite_noise * factor.solved_residual(prior, weights)
+        explained = xp.maximum(1 - left @ left / total, np.finfo(x.dtype).eps)
+        mistaken = xp.minimum(xp.sum((found.trend @ root) ** 2) / total, _MOST_MISTAKEN)
+        widened = 1 + _TREND_GAIN * scaled * mistaken * explained**0.5
+
+        # With other data than the fit had, the mean's parameters are off their optimum by a step.
+        step = root @ (found.score @ root)
+        of_mean = xp.column_stack([(inflation * widened) ** 0.5 * root, step])
+        of_covariance = xp.column_stack([2**0.5 * root, 0 * step])
+        return Allowance(varied, x, found.kept, xp.vstack([of_mean, of_covariance]), inflation)
+
+    def padded(self, size: int) -> "Allowance":
+        """For a factor with masked rows up to `size`."""
+        kept = None if self.kept is None else pad_rows(self.kept, size)
+        return replace(self, x=pad_rows(self.x, size, repeat=True), kept=kept)
+
+    def moments(
+        self, prior: Prior, factor: Factor, weights: Array, new: Array, term: Prior | None = None
+    ) -> tuple[Array, Array, Array]:
+        """The factor's `moments` at inputs, (M, D), with the allowance; and the loadings."""
+        shift, variance, slopes = factor.moments_and_slopes(
+            prior, self.varied, self.x, weights, self.kept, new, term
+        )
+        loadings = slopes @ self.root
+        return shift, self.inflation * variance + (loadings**2).sum(axis=1), loadings
