@@ -14,8 +14,8 @@ from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.varied import Varied
-from fvgp_jax.solvers.gaussian import inverse_root
 from fvgp_jax.solvers.protocol import Factor
+from fvgp_jax.solvers.triangular import inverse_root
 
 # A fitted trend absorbs the slowest part of the process, so the fit sees too little of that part,
 # and the trend looks surer than it is. Its variance grows by this gain times the share of the
@@ -50,7 +50,7 @@ class Allowance:
         )
         information = found.mean_information + found.covariance_information
         identity = xp.eye(len(before), dtype=x.dtype)
-        root = (inverse_root(identity + before @ information @ before.T) @ before).T  # of Σ
+        root = before.T @ inverse_root(identity + before @ information @ before.T)  # of Σ
 
         # If the overall scale was fitted, its log has a variance of 2 / N. The prediction is then
         # Student's t, whose variance for p fitted parameters is larger by about N / (N - p - 1).

@@ -2,12 +2,14 @@
 start close to the right one.
 """
 
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, namespace
-from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.arrays import Array, is_traced, namespace
+from fvgp_jax._base.control import map_rows, repeat, select
+from fvgp_jax._base.pytrees import pytree, stack_trees
 from fvgp_jax.parameters.ranges import Clues
 
 _CELLS = 2**14  # the fewest that the inputs are binned on, so that a transform serves any sampling
@@ -20,6 +22,7 @@ _HARMONICS = 3  # that are removed with a cycle. A week's seventh is a day, whic
 _SIGNIFICANT = 3.0  # nats beyond what the best of so many frequencies gains on noise
 _BACKGROUND = 0.3, 6  # the share of a frequency each way, and cycles, that its background spans
 _SLOW_WAVES = 12  # half cycles over the span
+_SAME = 0.5  # cycles over the span, within which two periods lead to one optimum
 _RIDGE = 1e-6  # for a sine that vanishes at every input
 _DAMPING = 1.01  # keeps the power finite where the sampling cannot tell sine from cosine
 
@@ -68,8 +71,9 @@ class Sampling(NamedTuple):
     def without(self, basis: Array, y: Array) -> Array:
         """The residual of each series, (T, N), after least squares on the rows of `basis`, (B, N)."""
         xp, basis = namespace(basis, y), basis[None] * self.series[:, None]
-        gram = basis @ basis.mT + _RIDGE * np.eye(basis.shape[1], dtype=y.dtype)[None]
-        return y - (basis.mT @ xp.linalg.solve(gram, basis @ y[:, :, None]))[:, :, 0]
+        spectrum, axes = xp.linalg.eigh(basis @ basis.mT)  # which compiles faster than a solve
+        basis = axes.mT @ basis / xp.sqrt(xp.abs(spectrum) + _RIDGE)[:, :, None]
+        return y - ((basis * y[:, None]).sum(axis=2, keepdims=True) * basis).sum(axis=1)
 
     def without_cycle(self, y: Array, peak: Array, harmonics: int = 1) -> Array:
         xp, turns = namespace(y, peak), np.arange(1, harmonics + 1, dtype=y.dtype)[:, None]
@@ -114,33 +118,54 @@ class Sampling(NamedTuple):
         """The fundamental of the highest peak, and by how many nats that peak is significant."""
         xp = namespace(self, y, gain)
         gain = xp.where(self.allowed, gain - np.log1p(self.cycles), -np.inf)
-        peak = found = gain.argmax()
+        peak = gain.argmax()
         # A cycle that is not a sine may be strongest at a harmonic: try a half and a third of its
         # frequency. Subtract the harmonic first: uneven sampling leaks it to all others.
-        rest = self.without_cycle(y, peak)
-        left = (rest**2).sum()
+        rest, lower = self.without_cycle(y, peak), (peak + 1) // np.array([2, 3])
+        left, traced = (rest**2).sum(), is_traced(rest)
+        explained = left - map_rows(
+            lambda i: (self.without_cycle(rest, i) ** 2).sum(), lower, traced=traced
+        )
         significant = xp.maximum(
             _FUNDAMENTAL_SHARE * ((y**2).sum() - left), _FUNDAMENTAL_CHI2 * left / self.series.sum()
         )
-        for lower in ((peak + 1) // 2, (peak + 1) // 3):
-            explained = left - (self.without_cycle(rest, lower) ** 2).sum()
-            real = (
-                (explained > significant)
-                & xp.asarray(self.allowed)[lower]
-                & (lower >= 2 * _OVERSAMPLING)
-            )
-            found = xp.where(real, lower, found)
-        return found, gain.max() - _SIGNIFICANT
+        real = (
+            (explained > significant)
+            & xp.asarray(self.allowed)[lower]
+            & (lower >= 2 * _OVERSAMPLING)
+        )
+        return xp.where(real, lower, peak).min(), gain.max() - _SIGNIFICANT
 
     def strongest(self, y: Array, rank: int) -> Array:
         """The period of the `rank`-th cycle in the values, (N,), or of the last significant one."""
-        xp, y = namespace(self, y), self.detrended(y)
-        peak = self.best(y, self.strength(self.power(y)))[0]
-        for _ in range(rank):
-            y = self.without_cycle(y, peak, _HARMONICS)
-            other, evidence = self.best(y, self.strength(self.power(y)))
-            peak = xp.where(evidence > 0, other, peak)
-        return self.period(peak)
+        y = self.detrended(y)
+
+        def find(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+            peak, evidence = self.best(found[0], self.strength(self.power(found[0])))
+            peak = select((evidence > 0) | (i == 0), peak.astype(np.int32), found[1])
+            return self.without_cycle(found[0], peak, _HARMONICS) if rank else y, peak
+
+        return self.period(
+            repeat(range(rank + 1), find, (y, np.int32(0)), traced=is_traced(self, y))[1]
+        )
+
+    def suggestions(self, residuals: Array, y: Array, period: Array) -> tuple[Array, Array]:
+        """The six periods of `OtherPeriods` and their evidence; none for `period` or a repeat."""
+        xp, traced = namespace(self, residuals, y, period), is_traced(self, residuals, y)
+
+        def peaks(values: Array) -> tuple[Array, Array]:
+            power = self.power(values)
+            gains = xp.stack([self.strength(power), self.sharpness(power)])
+            return map_rows(partial(self.best, values), gains, traced=traced)
+
+        left, whole = map_rows(self.detrended, xp.stack([residuals, y]), traced=traced)
+        found = map_rows(peaks, xp.stack([left, whole, self.high_passed(whole)]), traced=traced)
+        peak, evidence = map(xp.ravel, found)
+        cycles = peak / _OVERSAMPLING
+        earlier = np.tri(len(peak), k=-1, dtype=bool) & (evidence > 0)[None]
+        repeats = (earlier & (xp.abs(cycles[None] - cycles[:, None]) < _SAME)).any(axis=1)
+        is_new = ~repeats & (xp.abs(cycles - self.span / period) >= _SAME)
+        return self.period(peak), xp.where(is_new, evidence, 0)
 
 
 @pytree
@@ -157,22 +182,12 @@ class OtherPeriods:
     factors: ClassVar[tuple[float, ...]] = 1 / 2, 1 / 3, 1 / 5, 2, 3
 
     def __call__(self, residuals: Array, value: Array) -> Clues:
-        xp, columns, y, found = namespace(self, residuals, value), self.columns, self.y, []
-        for d, column in enumerate(columns):
-            seen = [column.span / value[d % len(value)]]
-            left, whole = map(column.detrended, (residuals[: len(y)], y))
-            for values in (left, whole, column.high_passed(whole)):
-                power = column.power(values)
-                for gain in (column.strength(power), column.sharpness(power)):
-                    peak, evidence = column.best(values, gain)
-                    is_new = xp.abs(xp.stack(seen) - peak / _OVERSAMPLING).min() > 0.5
-                    seen.append(
-                        xp.where(evidence > 0, peak / _OVERSAMPLING, seen[0]).astype(y.dtype)
-                    )
-                    found.append(
-                        xp.stack([column.period(peak), (is_new * evidence).astype(y.dtype)])
-                    )
-        periods, evidence = xp.stack(found).reshape(len(columns), -1, 2).T
+        xp, columns, y = namespace(self, residuals, value), self.columns, self.y
+        found = [
+            c.suggestions(residuals[: len(y)], y, value[d % len(value)])
+            for d, c in enumerate(columns)
+        ]
+        periods, evidence = (part.T for part in stack_trees(found))
         best = xp.arange(len(columns))[None] == evidence.argmax(axis=1)[:, None]
         if len(value) < len(columns):  # one period for all columns
             return Clues((best * periods).sum(axis=1, keepdims=True), evidence.max(axis=1))

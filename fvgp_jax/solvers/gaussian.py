@@ -11,7 +11,6 @@ from fvgp_jax.solvers.protocol import Sites
 # of the factorisation. The floor is a smooth maximum: it leaves ordinary results exact, and has no
 # kink for the fit of noise-free data to stall on.
 JITTER = {np.dtype(np.float64): 1e-11, np.dtype(np.float32): 1e-4}
-_RIDGE = 100  # rounding units, which a matrix that is a sum of products may be off by
 
 
 def _floor(prior_variance: Array, noise: Array) -> tuple[Array, Array]:
@@ -50,12 +49,3 @@ def remaining_variance(prior_variance: Array, explained: Array) -> Array:
     limits = np.finfo(explained.dtype)
     least = limits.eps * prior_variance + limits.tiny
     return namespace(explained).maximum(prior_variance - explained, least)
-
-
-def inverse_root(precision: Array) -> Array:
-    """R with RᵀR = precision⁻¹, for a small matrix, (Q, Q), that may be singular to rounding."""
-    xp, std = namespace(precision), precision.diagonal() ** 0.5
-    ridge = _RIDGE * np.finfo(precision.dtype).eps * xp.eye(len(std), dtype=std.dtype)
-    return (
-        xp.linalg.inv(xp.linalg.cholesky(precision / std[:, None] / std[None] + ridge)) / std[None]
-    )

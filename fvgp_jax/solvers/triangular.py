@@ -12,6 +12,8 @@ from fvgp_jax._base.limits import MAX_POINTS
 from fvgp_jax._base.threads import threads_for
 from fvgp_jax.solvers import lapack
 
+_RIDGE = 100  # rounding units, which a sum of many products may be off by
+
 
 def cholesky(matrix: Array, less: Array | None = None) -> Array:
     """U for a symmetric matrix, (N, N), minus less lessᵀ; NaN if that is not positive definite."""
@@ -56,6 +58,14 @@ def inverse(upper: Array) -> Array:
     with threads_for(len(upper) ** 3 / 6):
         lapack.invert(inverted)
     return inverted
+
+
+def inverse_root(precision: Array) -> Array:
+    """R with R Rᵀ = precision⁻¹, for a small matrix, (Q, Q), that may be singular to rounding."""
+    ridge = 1 + _RIDGE * np.finfo(precision.dtype).eps
+    return inverse(
+        cholesky(precision * np.where(np.eye(len(precision)), ridge, 1).astype(precision.dtype))
+    )
 
 
 def with_diagonal(matrix: Array, diagonal: Array) -> Array:

@@ -17,7 +17,7 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.ranges import LOCATION_RANGE, Bounds, Parameter, is_parameter
 from fvgp_jax.parameters.trees import Params, path_name
 from fvgp_jax.parameters.varied import Varied
-from fvgp_jax.solvers.gaussian import inverse_root
+from fvgp_jax.solvers.triangular import inverse_root
 from fvgp_jax.training.overrides import bounded
 from fvgp_jax.training.weak_priors import WeakPriors
 
@@ -217,7 +217,7 @@ class ParameterPrior:
         if self.own is not None:
             bend = slope * width * (space.log * space.unit)[entries]
             precision = precision + on_host(self.own.precision(self.varied, params, slope, bend))
-        return self.varied.split((inverse_root(precision) * slope[None]).astype(values.dtype))
+        return self.varied.split((inverse_root(precision).T * slope[None]).astype(values.dtype))
 
 
 def _scattered(values: Array, entries: np.ndarray, size: int) -> Array:
