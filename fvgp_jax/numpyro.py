@@ -31,7 +31,7 @@ from fvgp_jax.parameters.trees import Params, require_finite_params
 def _as_layout(x: Any, noise_variance: Any) -> Data:
     if not isinstance(x, Data):
         inputs.require_same_order(x=x, noise_variance=noise_variance)
-        table = inputs.as_table(x, "x")
+        table = inputs.as_locations(x, "x")
         return Data(table, np.zeros(len(table.values)), noise_variance=noise_variance)
     if noise_variance is not None:
         raise ValueError("x is a Data, which holds the noise_variance itself. Leave that out here.")

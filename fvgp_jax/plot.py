@@ -9,8 +9,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from fvgp_jax._base.arrays import on_host
-from fvgp_jax.data.inputs import as_floats, as_new_inputs, require_same_order
-from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
+from fvgp_jax.data.inputs import as_floats, as_new_inputs, read_new, require_same_order
+from fvgp_jax.data.levels import first_rows
+from fvgp_jax.data.schema import CATEGORY, DURATION, TIME, Column, duration_unit
 from fvgp_jax.data.tables import Table
 from fvgp_jax.inference import Posterior, predict
 from fvgp_jax.inference.posterior import solved
@@ -20,6 +21,7 @@ from fvgp_jax.training import Samples
 from fvgp_jax.training.report import entry_names
 
 _Z_95 = 1.96  # standard deviations on each side that hold 95% of a normal distribution
+_LEVEL_TICKS = 20  # the most levels that an axis names
 _LOG_AXIS = 30  # a trace that spans this factor is unreadable on a linear axis
 
 
@@ -75,20 +77,26 @@ def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, 
     data = on_host(solved(post).data)
     if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
-    return (
-        np.asarray(data.x)[data.valid],
-        np.asarray(data.y)[data.valid],
-        data.schema.of_width(dimension),
-    )
+    x, y = np.asarray(data.x)[data.valid], np.asarray(data.y)[data.valid]
+    return x, y, tuple(map(_with_places, data.schema.of_width(dimension), x.T))
 
 
-def _around(values: np.ndarray, count: int) -> np.ndarray:
+def _with_places(column: Column, codes: np.ndarray) -> Column:
+    """The column with a level for each of the codes: some may have come as plain numbers."""
+    return column.including(codes[~np.isin(codes, column.codes.astype(codes.dtype))].tolist())
+
+
+def _around(values: np.ndarray, column: Column, count: int) -> np.ndarray:
+    if column.kind == CATEGORY:
+        return column.codes.astype(values.dtype)
     margin = 0.05 * (np.ptp(values) or 1)
     return np.linspace(values.min() - margin, values.max() + margin, count)
 
 
 def _shown(values: np.ndarray, column: Column) -> np.ndarray:
-    """Numbers as an axis takes them: times as times."""
+    """Numbers as an axis takes them: times as times, and levels side by side."""
+    if column.kind == CATEGORY:
+        return np.asarray(first_rows(values, column.codes.astype(values.dtype)))
     return np.round(values * 1e6).astype("datetime64[us]") if column.kind == TIME else values
 
 
@@ -98,6 +106,10 @@ def _label(axis: Any, column: Column, otherwise: str) -> None:
     if column.kind == TIME:
         axis.set_major_locator(locator := AutoDateLocator(column.tzinfo, minticks=3, maxticks=7))
         axis.set_major_formatter(ConciseDateFormatter(locator, column.tzinfo))
+    elif column.kind == CATEGORY:
+        places = range(0, len(column.levels), -(-len(column.levels) // _LEVEL_TICKS))
+        names = [v if isinstance(v, str) else f"{v:.15g}" for v in column.levels[:: places.step]]
+        axis.set_ticks(places, names, parse_math=False)
     elif column.kind == DURATION:
         low, high = axis.get_view_interval()
         size, unit = duration_unit(high - low)
@@ -111,12 +123,14 @@ def curve(
 ) -> Axes:
     """A fit in one dimension: data, mean and 95% band, at `x_new`, (M,), or around the data.
 
-    Data with several outputs gets a curve for each.
+    Data with several outputs gets a curve for each. A category gets an error bar for each level.
     """
     (x, y, (column,)), schema = _observed(post, 1), post.data.schema
-    grid = _around(x[:, 0], 1000)
+    grid = _around(x[:, 0], column, 1000)
     if x_new is not None:
         grid = np.sort(np.ravel(as_new_inputs(x_new, x[:, :1], schema)))
+        (given,) = read_new(x_new, "x_new", 1, schema).schema.of_width(1)
+        column = _with_places(column.including(given.levels), grid)
     got = predict(post, Table(grid[:, None], schema), with_noise=with_noise)
     means, variances = (np.reshape(part, (len(grid), -1)).T for part in (got.mean, got.variance))
     ax, several, grid = _axes(ax), bool(schema.outputs), _shown(grid, column)
@@ -124,11 +138,10 @@ def curve(
         own = x[:, -1] == i if several else slice(None)
         names = (None, str(schema.outputs[i]), None) if several else ("data", "mean", "95%")
         (dots,) = ax.plot(_shown(x[own, 0], column), y[own], ".", color="0.3", markersize=3)
-        (line,) = ax.plot(grid, mean)
+        (line,) = ax.plot(grid, mean, "o" if column.kind == CATEGORY else "-")
         band, colour = _Z_95 * np.sqrt(variance), line.get_color()
-        area = ax.fill_between(
-            grid, mean - band, mean + band, color=colour, alpha=0.25, linewidth=0
-        )
+        fill, width = (ax.vlines, 6) if column.kind == CATEGORY else (ax.fill_between, 0)
+        area = fill(grid, mean - band, mean + band, color=colour, alpha=0.25, linewidth=width)
         dots.set_color(colour if several else "0.3")
         for artist, name in zip((dots, line, area), names, strict=True):
             artist.set_label(name and name.replace("$", r"\$"))
@@ -142,8 +155,8 @@ def surface(post: Posterior, *, axes: Any = None) -> Any:
     if post.data.schema.outputs:
         raise ValueError("This plot shows one output, and the data has several.")
     axes = _axes(axes, 1, 2, figsize=(9, 3.6))
-    grid = np.meshgrid(_around(x[:, 0], 100), _around(x[:, 1], 100))
-    got = predict(post, np.column_stack([part.ravel() for part in grid]))
+    grid = np.meshgrid(_around(x[:, 0], columns[0], 100), _around(x[:, 1], columns[1], 100))
+    got = predict(post, Table(np.column_stack([part.ravel() for part in grid]), post.data.schema))
     panels = (got.mean, "mean", "viridis"), (got.std, "standard deviation", "magma_r")
     for ax, (values, title, colours) in zip(axes, panels, strict=True):
         image = np.reshape(values, grid[0].shape)

@@ -10,7 +10,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_X_y
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import require_same_order
 from fvgp_jax.data.schema import Schema
-from fvgp_jax.data.tables import Table, is_table, read
+from fvgp_jax.data.tables import Table, Text, is_table, read
 from fvgp_jax.inference import condition, predict
 from fvgp_jax.model.model import Model
 from fvgp_jax.training import fit
@@ -46,7 +46,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any) -> "GPRegressor":
         """Train on X, (N, D), and y, (N,)."""
         require_same_order(X=X, y=y)
-        X, schema = _numbers(X, "X")
+        X, schema = _numbers(X, "X", Text.LEVELS)
         y = y if y is None else _numbers(y, "y")[0]
         X, y = check_X_y(X, y, y_numeric=True, dtype=np.float64, estimator=self)
         with jax.enable_x64(True):
@@ -74,7 +74,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The mean at X, (M, D), as (M,); with `return_std`, also a new measurement's, (M,)."""
         check_is_fitted(self)
-        X, schema = _numbers(X, "X")
+        X, schema = _numbers(X, "X", Text.ANY_LEVELS)
         X = check_array(X, dtype=np.float64, estimator=self, input_name="X")
         if X.shape[1] != self.n_features_in_:
             raise ValueError(
@@ -87,11 +87,11 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         return (mean, np.sqrt(variance)) if return_std else mean
 
 
-def _numbers(value: Any, name: str) -> tuple[Any, Schema]:
+def _numbers(value: Any, name: str, text: Text = Text.REFUSED) -> tuple[Any, Schema]:
     """Our conversion. An array that it refuses is left for scikit-learn to refuse in its words."""
     try:
-        return read(value, name)
-    except ValueError:
-        if is_table(value):
+        return read(value, name, text=text)
+    except ValueError as error:
+        if is_table(value) or "the text" in str(error):  # it would take "1.5" for a number
             raise
         return value, Schema()

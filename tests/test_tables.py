@@ -180,7 +180,7 @@ def test_times_are_not_matched_with_what_only_looks_like_them():
 @pytest.mark.parametrize(
     "x, message",
     [
-        (pl.DataFrame({"a": [1, 2], "town": ["Ely", "Rye"]}), "text 'Ely' in column 'town'"),
+        (pl.DataFrame({"a": [1, 2], "size": ["1.5", "2"]}), "text '1.5' in column 'size'"),
         ({"a": [1, 2], "b": [1, 2, 3]}, r"shapes \[\(2,\), \(3,\)\]"),
         (pl.LazyFrame({"a": [1, 2]}), "collect it"),
         (pd.DataFrame(np.eye(2), columns=["a", "a"]), "different names"),

@@ -1,6 +1,6 @@
 """Observations: `Data`, and `stack` for batches of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, ClassVar
@@ -32,7 +32,7 @@ class Data:
 
     Args:
         x: Locations, (N, D) or (N,): an array, a data frame or a dict of columns. Times are held
-            as Unix seconds.
+            as Unix seconds, and the levels of text and categories as codes.
         y: Values, (N,) or (N, 1).
         noise_variance: Known noise variance (not standard deviation), (N,) or one number.
             The model's own noise adds to it.
@@ -53,7 +53,7 @@ class Data:
     ) -> None:
         dtype = inputs.require_precision(dtype)
         inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid)
-        table = inputs.as_table(x, "x")
+        table = inputs.as_locations(x, "x")
         valid = inputs.as_mask(valid, table.values)
         x = inputs.rounded(table, "x", dtype, valid)
         values = inputs.as_per_point(y, "y", x, None)[:, None]
@@ -81,7 +81,7 @@ class Data:
         """
         inputs.require_same_order(x=x, y=y, noise_variance=noise_variance)
         y = {y.name: y} if is_named_column(y) else y
-        table, (y, outputs) = inputs.as_table(x, "x"), inputs.as_table(y, "y")
+        table, (y, outputs) = inputs.as_locations(x, "x"), inputs.as_table(y, "y")
         x = inputs.rounded(table, "x", inputs.require_precision(dtype))
         schema = Schema(table.schema.columns, outputs.labels or tuple(range(y.shape[1])))
         if len(x) != len(y):
@@ -94,7 +94,8 @@ class Data:
         output = xp.repeat(xp.arange(y.shape[1], dtype=x.dtype), len(x))
         rows, values = xp.column_stack([xp.tile(x, (y.shape[1], 1)), output]), y.T.ravel()
         noise = xp.broadcast_to(noise, y.shape).T.ravel()
-        data = Data(rows, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
+        located = Table(rows, Schema(schema.columns))
+        data = Data(located, values, noise_variance=noise, valid=~xp.isnan(values), dtype=dtype)
         return data.unchecked(schema=schema)
 
     __setstate__, __repr__ = from_numpy_state, brief_repr
@@ -159,6 +160,11 @@ class Data:
         """The same observations without their schema, which compiled code must not depend on."""
         return self.unchecked(schema=Schema())
 
+    def including(self, others: Mapping[str, "Data"]) -> "Data":
+        """The same observations, whose schema also names the levels of these arguments."""
+        schemas = {name: other.schema for name, other in others.items()}
+        return self.unchecked(schema=self.schema.including(schemas, self.x.shape[1]))
+
     def continuing(self, other: "Data", name: str) -> "Data":
         """The same observations with the columns and the output numbers of `other`."""
         x = other.schema.aligned(self.x, self.schema, name, other.x)
@@ -209,7 +215,9 @@ def require_alike(datasets: Sequence[Data]) -> list[Data]:
                 f"{first.x.dtype} {first.x.shape}. Only N may differ."
             )
     labelled = next((data for data in datasets if data.columns), first)
-    return [data.continuing(labelled, f"datasets[{i}]") for i, data in enumerate(datasets)]
+    members = {f"datasets[{i}]": data for i, data in enumerate(datasets)}
+    labelled = labelled.including(members)
+    return [data.continuing(labelled, name) for name, data in members.items()]
 
 
 def stack(datasets: Sequence[Any]) -> Any:

@@ -9,8 +9,17 @@ from narwhals.dependencies import is_pandas_like_dataframe, is_pandas_like_serie
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.placement import replicated
-from fvgp_jax.data.schema import NUMBER, TIME, Column, Schema, positions
-from fvgp_jax.data.tables import Table, read
+from fvgp_jax.data.schema import (
+    CATEGORY,
+    NUMBER,
+    TIME,
+    Column,
+    Schema,
+    categories_of,
+    describe_category,
+    positions,
+)
+from fvgp_jax.data.tables import Table, Text, read
 
 # Rounding may move a point by this share of the gap between points, and a value by this share of
 # the values' range: about the least noise that float32 can model.
@@ -48,13 +57,30 @@ def as_floats(value: Any, name: str, dtype: Any = np.float64) -> Array:
     return _cast(np.array(value) if type(value) is float else read(value, name).values, dtype)
 
 
-def as_table(value: Any, name: str, width: int | None = None) -> Table:
+def as_table(value: Any, name: str, width: int | None = None, text: Text = Text.REFUSED) -> Table:
     """At least one row, as (N, D) of any precision. A vector is a column, or a row of `width`."""
-    array, schema = read(value, name, width)
+    array, schema = read(value, name, width, text)
     if array.ndim not in (1, 2) or array.size == 0:
         problem = "is empty" if array.size == 0 else f"has shape {array.shape}"
         raise ValueError(f"{name} {problem}. Pass at least one point, with shape (N, D) or (N,).")
     return Table(array.reshape(len(array), -1), schema)
+
+
+def as_locations(value: Any, name: str, width: int | None = None) -> Table:
+    """`as_table` for the x of data, in which text and categories become codes."""
+    return as_table(value, name, width, Text.LEVELS)
+
+
+def as_numeric_locations(value: Any, name: str, width: int | None = None) -> Table:
+    """`as_locations` for the classes, whose kernels would take codes for numbers."""
+    table = as_locations(value, name, width)
+    for i in categories_of(table.schema.columns):
+        raise ValueError(
+            f"{name} must hold numbers, but {describe_category(table.schema.columns, i)}. The "
+            "classes have no categories: use fit or fit_mixture, or give each level a column of 0 "
+            "and 1, as pandas.get_dummies does."
+        )
+    return table
 
 
 def rounded(
@@ -67,6 +93,9 @@ def rounded(
     columns = table.schema.of_width(array.shape[1])
     at_risk = [i for i, column in enumerate(columns) if dtype == np.float32 or column.kind == TIME]
     for i in () if not at_risk or is_traced(array, valid) else at_risk:
+        if columns[i].kind == CATEGORY:
+            columns[i].require_distinct(dtype, f"{name}, in column {columns[i].name or i!r},")
+            continue
         rows = np.isfinite(np.asarray(array)[:, i]) & (True if valid is None else np.asarray(valid))
         given, held = (np.asarray(a)[rows, i] for a in (table.values, array))
         if rows.any() and _loses_digits(given, held, len(columns) if x else 0, columns[i]):
@@ -97,7 +126,12 @@ def _loses_digits(given: np.ndarray, held: np.ndarray, dimension: int, column: C
 
 def as_new_inputs(x: Any, known: Array, schema: Schema, name: str = "x_new") -> Array:
     """Prediction points as (M, D), matched to the training inputs `known`, (N, D)."""
-    return _matched(read(x, name, known.shape[1]), known, schema, name)
+    return _matched(read_new(x, name, known.shape[1], schema), known, schema, name)
+
+
+def read_new(x: Any, name: str, width: int, schema: Schema) -> Table:
+    """`read` for new points of data that has this schema."""
+    return read(x, name, width, Text.ANY_LEVELS if categories_of(schema.columns) else Text.REFUSED)
 
 
 def _matched(table: Table, known: Array, schema: Schema, name: str) -> Array:
@@ -123,10 +157,10 @@ def as_queries(x: Any, known: Array, schema: Schema) -> tuple[Array, tuple[int, 
     output: the rows are (M T, D + 1), and the shape is (M, T).
     """
     name, width, count = "x_new", known.shape[1], len(schema.outputs)
-    table = read(x, name, width)
+    table = read_new(x, name, width, schema)
     numbered = count and table.values.shape[1:] == (width,)
     numbered = numbered and any(column.kind == NUMBER for column in table.schema.of_width(width))
-    if numbered and width == 2 and read(x, name).values.ndim == 1:
+    if numbered and width == 2 and read_new(x, name, 1, schema).values.ndim == 1:
         raise ValueError(
             "x_new has two numbers, which could be two points or one with its output number. Pass "
             "a column, (M, 1), for all the outputs; or rows [x, output number], (M, 2)."

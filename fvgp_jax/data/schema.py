@@ -2,15 +2,16 @@
 
 import datetime
 import zoneinfo
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax.data.levels import Categories, Level, code_of, could_be_text
 
-NUMBER, TIME, DURATION = "number", "time", "duration"
+NUMBER, TIME, DURATION, CATEGORY = "number", "time", "duration", "category"
 
 # Numbers may stand for times, as seconds. We suspect another unit if new times lie this many spans
 # away from the data's numbers, or if new numbers differ from the data's times by this factor, which
@@ -20,15 +21,39 @@ _YEAR = 3e7  # seconds; times this near to 1970 are small numbers themselves
 
 
 class Column(NamedTuple):
-    """Times are held as Unix seconds, and durations as seconds."""
+    """Times are held as Unix seconds, durations as seconds, and levels as codes."""
 
     name: Hashable = None
     kind: str = NUMBER
     zone: str | None = None  # of a time that had one: "Europe/Berlin", "UTC" or "UTC+01:00"
+    levels: tuple[Level, ...] = ()  # of a category, as they first appeared
 
     def __str__(self) -> str:
+        if self.kind == CATEGORY:
+            return f"levels such as {self.levels[0]!r}" if self.levels else "levels"
         zone = f" in {self.zone}" if self.zone else " without a zone" if self.kind == TIME else ""
         return f"{self.kind}s{zone}"
+
+    @property
+    def codes(self) -> np.ndarray:
+        """What stands for each of the levels in x, (L,)."""
+        return np.array([code_of(level) for level in self.levels], float)
+
+    def including(self, levels: Iterable[Level]) -> "Column":
+        """The same column with these levels too, if it is a category."""
+        if self.kind != CATEGORY:
+            return self
+        return self._replace(levels=tuple(dict.fromkeys((*self.levels, *levels))))
+
+    def require_distinct(self, dtype: Any, label: str) -> None:
+        """Refuse levels whose codes this precision cannot tell apart."""
+        seen: dict[float, Level] = {}
+        for code, level in zip(self.codes.astype(dtype).tolist(), self.levels, strict=True):
+            if seen.setdefault(code, level) != level:
+                raise ValueError(
+                    f"{label} has the levels {seen[code]!r} and {level!r}, whose codes are equal "
+                    f"in {np.dtype(dtype)}. Use float64, or rename one."
+                )
 
     @property
     def tzinfo(self) -> datetime.tzinfo | None:
@@ -86,17 +111,51 @@ class Schema:
         if given.columns == self.columns:
             return x
         width = x.shape[1]
-        order = positions(self.labels, given.labels, name, spare=width - len(self.labels))
-        order += [i for i in range(width) if i not in order]
+        order = self._order(given, name, width)
         x = x if order == sorted(order) else x[:, np.array(order)]
         theirs = given.of_width(width)
         for i, own in enumerate(self.of_width(width)):
-            if not _comparable(own, theirs[order[i]], known, x, i):
+            other = theirs[order[i]]
+            if not _comparable(own, other, known, x, i):
+                note = "" if CATEGORY in (own.kind, other.kind) else "; numbers count as seconds"
                 raise ValueError(
-                    f"{name} has {theirs[order[i]]} in column {own.name or i!r}, but the data has "
-                    f"{own} there. Give both in the same form; numbers count as seconds."
+                    f"{name} has {other} in column {own.name or i!r}, but the data has {own} "
+                    f"there. Give both in the same form{note}."
                 )
+            if other.levels and known.dtype == np.float32:
+                label = f"Column {own.name or i!r}, with {name},"
+                own.including(other.levels).require_distinct(known.dtype, label)
         return x
+
+    def including(self, others: Mapping[str, "Schema"], width: int) -> "Schema":
+        """The same schema with the levels of others too, each under the name of its argument."""
+        if not categories_of(self.columns):
+            return self
+        matched = [
+            [given.of_width(width)[i].levels for i in self._order(given, name, width)]
+            for name, given in others.items()
+        ]
+        columns = (
+            own.including(level for levels in matched for level in levels[i])
+            for i, own in enumerate(self.columns)
+        )
+        return replace(self, columns=tuple(columns))
+
+    def _order(self, given: "Schema", name: str, width: int) -> list[int]:
+        """Where each of the `width` columns stands among the given ones."""
+        order = positions(self.labels, given.labels, name, spare=width - len(self.labels))
+        return order + [i for i in range(width) if i not in order]
+
+
+def categories_of(columns: Sequence[Column]) -> Categories:
+    """The numbers of the columns that are categories."""
+    return tuple(i for i, column in enumerate(columns) if column.kind == CATEGORY)
+
+
+def describe_category(columns: Sequence[Column], i: int) -> str:
+    """For a message: "column 'town' is a category"."""
+    name = columns[i].name
+    return f"column {range(len(columns))[i] if name is None else name!r} is a category"
 
 
 def duration_unit(seconds: float) -> tuple[int, str]:
@@ -135,6 +194,8 @@ def positions(
 
 
 def _comparable(own: Column, other: Column, known: Array, x: Array, i: int) -> bool:
+    if CATEGORY in (own.kind, other.kind):
+        return own.kind == CATEGORY and _could_be_levels(own, other, x, i)
     if own.kind == other.kind:  # a time without a zone counts as UTC, so it matches only that zone
         return bool(own.zone) == bool(other.zone) or "UTC" in (own.zone, other.zone)
     if NUMBER not in (own.kind, other.kind) or is_traced(known, x) or not len(x):
@@ -147,3 +208,13 @@ def _comparable(own: Column, other: Column, known: Array, x: Array, i: int) -> b
     size = max(abs(low), abs(high))
     least = size / _PLAUSIBLE_FACTOR if own.kind == TIME and size > _YEAR else 0
     return not ((abs(new) < least) | (abs(new) > (size or np.inf) * _PLAUSIBLE_FACTOR)).all()
+
+
+def _could_be_levels(own: Column, other: Column, x: Array, i: int) -> bool:
+    """Text in place of numbers, or the reverse, is a mistake that would pass for unseen levels."""
+    types, given = ({type(level) for level in column.levels} for column in (own, other))
+    if other.kind == CATEGORY:
+        return not (types and given) or bool(types & given)
+    return other.kind == NUMBER and (
+        types != {str} or is_traced(x) or could_be_text(np.asarray(x)[:, i])
+    )

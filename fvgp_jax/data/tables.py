@@ -1,6 +1,7 @@
 """The one conversion to numbers, column by column: of frames, dicts, lists, times and masks."""
 
 import datetime
+import enum
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -11,10 +12,20 @@ import numpy as np
 from narwhals import dependencies
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace
-from fvgp_jax.data.schema import DURATION, TIME, Column, Schema, are_names
+from fvgp_jax.data.levels import encoded, spelled_numbers
+from fvgp_jax.data.schema import CATEGORY, DURATION, TIME, Column, Schema, are_names
 
 _SECOND = np.timedelta64(1, "s")
 _PLAIN = Schema()
+_CURE = ". Convert "  # in a message, it follows the name of the column
+
+
+class Text(enum.Enum):
+    """What `read` makes of text and of categories."""
+
+    REFUSED = enum.auto()  # as in values; a category of numbers is those numbers
+    LEVELS = enum.auto()  # as in the data's x: unless the text plainly is numbers or times
+    ANY_LEVELS = enum.auto()  # as in new points, where the data has said what each column is
 
 
 class Table(NamedTuple):
@@ -24,7 +35,7 @@ class Table(NamedTuple):
     schema: Schema
 
 
-def read(value: Any, name: str, width: int | None = None) -> Table:
+def read(value: Any, name: str, width: int | None = None, text: Text = Text.REFUSED) -> Table:
     """Anything like an array as floats of its own shape; a table as (N, D).
 
     JAX arrays stay as they are. Anything else becomes a float64 NumPy copy, so that the caller's
@@ -36,16 +47,17 @@ def read(value: Any, name: str, width: int | None = None) -> Table:
         return value
     try:
         if (columns := _columns_of(value, width)) is not None:
-            return _joined(columns)
+            return _joined(columns, text)
         array = _as_array(value)
         if width and width > 1 and array.shape == (width,):
             array = array[None]
         if array.ndim == 2 and array.dtype.kind not in "biuf" and array.size:
-            return _joined([(None, column) for column in array.T])
-        numbers, column = _numbers(array, _zone_of(value))
+            return _joined([(None, column) for column in array.T], text)
+        numbers, column = _column(array, value, text)
         return Table(numbers, _PLAIN if column is None else Schema((column,)))
     except (TypeError, ValueError, OverflowError, nw.exceptions.NarwhalsError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+        wanted = "real numbers" if text is Text.REFUSED else "real numbers or levels"
+        raise ValueError(f"{name} must be a rectangular array of {wanted}: {error}") from None
 
 
 def is_table(value: Any) -> bool:
@@ -109,13 +121,15 @@ def _labelled_row(value: Any) -> Mapping[Hashable, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
-def _joined(columns: list[tuple[Hashable, Any]]) -> Table:
+def _joined(columns: list[tuple[Hashable, Any]], text: Text) -> Table:
     parts, described = [], []
     for i, (label, values) in enumerate(columns):
         try:
-            numbers, column = _numbers(_as_array(values), _zone_of(values))
+            numbers, column = _column(_as_array(values), values, text)
         except (TypeError, ValueError) as error:
-            raise TypeError(f"{error} in column {i if label is None else label!r}") from None
+            found, stop, cure = str(error).partition(_CURE)
+            where = f"in column {i if label is None else label!r}"
+            raise TypeError(f"{found} {where}{stop}{cure}") from None
         parts.append(numbers)
         label = label if isinstance(label, int | None) else str(label)
         described.append((column or Column())._replace(name=label))
@@ -141,6 +155,32 @@ def _zone_of(value: Any) -> str | None:
     if series is None:
         return getattr(getattr(value, "type", None), "tz", None)  # of a bare pyarrow array
     return getattr(series.dtype, "time_zone", None)
+
+
+def _is_declared_category(value: Any) -> bool:
+    if (series := _series(value)) is not None:
+        return series.dtype in (nw.Categorical, nw.Enum)
+    # A bare array of pandas or of pyarrow.
+    return hasattr(value, "categories") or hasattr(value, "dictionary")
+
+
+def _column(array: Array, source: Any, text: Text) -> tuple[Array, Column | None]:
+    """`_numbers`, or the codes of levels, for an array that was made from `source`."""
+    declared = text is not Text.REFUSED and _is_declared_category(source)
+    may_be_text = text is not Text.REFUSED and array.dtype.kind in "OUST"
+    entries = array.ravel().tolist() if may_be_text else []
+    words = [entry for entry in entries if isinstance(entry, str | bytes)]
+    if not (declared or words):
+        return _numbers(array, _zone_of(source))
+    # Times keep their type, and so their spelling, only if NumPy does not convert them.
+    codes, levels = encoded(entries or list(array.ravel()))
+    if not declared and text is Text.LEVELS:
+        cure = f"{_CURE}it to numbers or times, or give it a category dtype to mean levels."
+        if len(words) < np.count_nonzero(~np.isnan(codes)):
+            raise TypeError(f"found the text {words[0]!r} among other values{cure}")
+        for word in spelled_numbers(levels):
+            raise TypeError(f"found a number or a time as the text {word!r}{cure}")
+    return codes.reshape(array.shape), Column(None, CATEGORY, None, levels)
 
 
 def _as_array(value: Any) -> Array:

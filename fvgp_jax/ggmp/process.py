@@ -72,7 +72,7 @@ class GGMP(Guarded):
     ) -> None:
         y_data = per_station(x_data, y_data, "y_data")
         with jax.enable_x64(True):
-            table = inputs.as_table(x_data, "x_data")
+            table = inputs.as_numeric_locations(x_data, "x_data")
             self.x_data = read_only(np.asarray(inputs.rounded(table, "x_data", np.float64)))
             inputs.require_finite(self.x_data, "x_data", cure="Remove that station.")
             self._masses = [grid_masses(pair, f"y_data[{i}]") for i, pair in enumerate(y_data)]

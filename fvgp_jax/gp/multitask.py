@@ -55,7 +55,8 @@ class fvGP(GP):
         self, points: Any, values: Any, positions: Any, variances: Any, old: Data | None = None
     ) -> tuple[Table, Any, Any]:
         inputs.require_same_order(points=points, values=values, variances=variances)
-        points, values = inputs.as_table(points, "points"), inputs.as_table(values, "values")
+        points = inputs.as_numeric_locations(points, "points")
+        values = inputs.as_table(values, "values")
         x, y = points.values, values.values
         shape = (len(x), self.output_num, self.output_dim)
         if x.shape[1] != self.input_space_dim or y.shape != shape[:2]:

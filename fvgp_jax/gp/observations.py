@@ -16,7 +16,7 @@ from fvgp_jax.parameters.hints import Hints
 
 def given_data(dimension: int, x_data: Any, y_data: Any, variances: Any) -> Data:
     """The arguments of the constructor or of an update, checked, on the host."""
-    table = inputs.as_table(x_data, "x_data", dimension)
+    table = inputs.as_numeric_locations(x_data, "x_data", dimension)
     one_row = len(table.values) == 1  # whose index holds the names of the columns
     inputs.require_same_order(
         x_data=None if one_row else x_data, y_data=y_data, variances=variances

@@ -18,6 +18,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.inference.failures import require_finite_at
 from fvgp_jax.inference.posterior import Posterior, State, solved
+from fvgp_jax.kernels.categories import coded_by_row
 from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.varied import Varied
@@ -58,6 +59,7 @@ class _Path:
         if self.anchors is not None:
             return self.prior.covariance(points, self.anchors) @ self.prior_weights
         count, kernel = len(self.prior_weights), self.prior.model.kernel
+        points = coded_by_row(points, self.points, self.prior.model.categories)
         basis = random_features(kernel, self.key, self.prior.params, points, count)
         return basis @ self.prior_weights / count**0.5
 

@@ -184,6 +184,7 @@ def append(post: Posterior, more: Data) -> Posterior:
             f"more has x of {more.x.dtype} {more.x.shape} but the posterior's is "
             f"{old.x.dtype} {old.x.shape}. Only the number of rows may differ."
         )
+    old = old.including({"more": more})
     parts = on_host((old, more.plain().continuing(old, "more")))
     data = jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *parts)
     params = jax.tree.map(lambda leaf: leaf, now.params)  # new dicts: an edit reaches one posterior

@@ -22,7 +22,7 @@ from fvgp_jax.parameters.trees import Params
 Kernel: TypeAlias = Callable[[Array, Array, Params], Array]
 Columns: TypeAlias = tuple[Column, ...]
 Convert: TypeAlias = Callable[[Kernel, Params, Columns], Kernel]
-Features: TypeAlias = Callable[[Array, Params, Array, int], Array]
+Features: TypeAlias = Callable[..., Array]  # of key, params, x, count and perhaps the categories
 
 OPERATORS: dict[str, Callable[[object, object], "BaseKernel"]] = {}  # `composed` provides them
 
@@ -131,8 +131,8 @@ class Formula(BaseKernel):
         copied = {key: getattr(self.function, key) for key in ("__module__", "__name__", "__doc__")}
         vars(self).update(copied, __wrapped__=self.function, defaults=self.defaults)
 
-    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        return self.function(x1, x2, params)
+    def __call__(self, x1: Array, x2: Array, params: Params, **options: Any) -> Array:
+        return self.function(x1, x2, params, **options)
 
     def defaults(self, hints: Hints) -> Defaults:
         return self.propose(hints)
@@ -219,8 +219,3 @@ def parts_of(
 
     walk(collect, kernel, params, columns)
     return parts
-
-
-def with_column_numbers(kernel: Kernel, columns: Columns) -> Kernel:
-    """The same kernel for inputs with these columns, which it picks by number and not by name."""
-    return walk(lambda part, *_: part, kernel, None, columns)

@@ -9,8 +9,11 @@ from jax.flatten_util import ravel_pytree
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.limits import require_memory
-from fvgp_jax.data.inputs import as_table, require_precision
-from fvgp_jax.kernels.base import Kernel, with_column_numbers
+from fvgp_jax.data.inputs import as_locations, require_precision
+from fvgp_jax.data.levels import without_codes
+from fvgp_jax.data.schema import categories_of
+from fvgp_jax.kernels.base import Kernel
+from fvgp_jax.kernels.categories import for_columns
 from fvgp_jax.parameters.trees import Params, as_params
 
 _ROUNDING = 1e-10  # relative: what float64 may lose in a kernel, with room to spare
@@ -32,12 +35,12 @@ def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True)
         smooth: Whether to check second derivatives in x at coincident points. False for kernels
             whose draws are not differentiable, such as the exponential.
     """
-    x, schema = as_table(x, "x")
+    x, schema = as_locations(x, "x")
     x = np.asarray(x, require_precision(None))
     require_memory(
         10 * x.size * len(x), f"Checking a kernel on {len(x):,} points", "Pass a few dozen."
     )
-    kernel = with_column_numbers(kernel, schema.of_width(x.shape[1]))
+    kernel = for_columns(kernel, schema.of_width(x.shape[1]))
     x = np.concatenate([x, x[:1]])
     params = as_params(params, x.dtype)
     compiled = jax.jit(kernel)
@@ -63,7 +66,7 @@ def check_kernel(kernel: Kernel, params: Params, x: Any, *, smooth: bool = True)
         rng.normal(size=matrix.shape),
         np.asarray(flat) * rng.normal(size=flat.shape),
     )
-    x_step = x.std(axis=0) * rng.normal(size=x.shape)
+    x_step = without_codes(x, categories_of(schema.columns)).std(axis=0) * rng.normal(size=x.shape)
     x_step[-1] = x_step[0]  # the repeated point stays repeated
 
     def along(t: Array) -> Array:

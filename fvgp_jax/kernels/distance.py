@@ -10,13 +10,17 @@ from jax.typing import ArrayLike
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.precision import full_precision
 from fvgp_jax._base.tuning import UNROLLED_COLUMNS
+from fvgp_jax.data.levels import Categories, without_codes
 from fvgp_jax.parameters.columns import per_column
 
 
-def squared_distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Array:
+def squared_distance(
+    x1: Array, x2: Array, lengthscale: ArrayLike = 1.0, categories: Categories = ()
+) -> Array:
     """Σ_d ((x1_d - x2_d) / lengthscale_d)²: (N1, D) and (N2, D) to (N1, N2).
 
-    `lengthscale` is a number or (D,). NumPy inputs give a NumPy result.
+    `lengthscale` is a number or (D,). NumPy inputs give a NumPy result. In the columns with the
+    numbers `categories`, unequal entries differ by 1.
     """
     xp = namespace(x1, x2, lengthscale)
     dtype = xp.result_type(x1, x2, 1.0)
@@ -24,7 +28,14 @@ def squared_distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Arra
     if x1.ndim != 2 or x1.shape[1:] != x2.shape[1:]:
         raise ValueError(f"x1 and x2 must be (N1, D) and (N2, D), not {x1.shape} and {x2.shape}.")
     lengths = per_column(lengthscale, x1, "lengthscale")
-    return (_differentiable if xp is jnp else _sum_of_squares)(x1, x2, lengths)
+    numbers = without_codes(x1, categories), without_codes(x2, categories)
+    total = (_differentiable if xp is jnp else _sum_of_squares)(*numbers, lengths)
+    return sum((mismatch(x1, x2, d) * lengths[0, d] ** -2 for d in categories), total)
+
+
+def mismatch(x1: Array, x2: Array, column: int) -> Array:
+    """Whether the points differ in one column, (N1, N2)."""
+    return x1[:, column, None] != x2[None, :, column]
 
 
 def distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Array:

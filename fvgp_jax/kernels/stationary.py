@@ -1,21 +1,24 @@
 """Kernels of the scaled distance r = |(x1 - x2) / lengthscale|.
 
 Each maps inputs (N1, D) and (N2, D) to (N1, N2). `variance` is the prior variance at a point,
-in the squared units of y. `lengthscale` is a number or (D,), in the units of x.
+in the squared units of y. `lengthscale` is a number or (D,), in the units of x. In the columns with
+the numbers `categories`, which a model takes from its data, unequal levels differ by 1.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import jax
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax.data.levels import Categories, without_codes
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import Features, formula
 from fvgp_jax.kernels.correlogram import FinerScales
 from fvgp_jax.kernels.distance import squared_distance
-from fvgp_jax.kernels.random_features import fourier_features
+from fvgp_jax.kernels.random_features import fourier_features, level_projections
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints
 from fvgp_jax.parameters.ranges import Hyperprior, Parameter
@@ -69,21 +72,37 @@ def stationary_defaults(hints: Hints, reach: float = 1.0) -> Defaults:
     return {"variance": variance_default(hints), "lengthscale": lengths}
 
 
-def _gaussian_features(key: Array, params: Params, x: Array, count: int) -> Array:
-    z = x / per_column(params["lengthscale"], x, "lengthscale")
-    return fourier_features(key, params["variance"], z, count)
+def _gaussian_features(
+    key: Array,
+    params: Params,
+    x: Array,
+    count: int,
+    categories: Categories = (),
+    scales: Callable[[Array], Array | float] = lambda key: 1,
+) -> Array:
+    lengths, offsets = per_column(params["lengthscale"], x, "lengthscale"), None
+    if categories:
+        key, level_key = jax.random.split(key)
+        offsets = level_projections(level_key, x, lengths[0], categories, count)
+    z = without_codes(x, categories) / lengths
+    return fourier_features(key, params["variance"], z, count, scales, offsets)
 
 
 def _gamma_mixture(
-    shape: Array | float, power: float, key: Array, params: Params, x: Array, count: int
+    shape: Array | float,
+    power: float,
+    key: Array,
+    params: Params,
+    x: Array,
+    count: int,
+    categories: Categories = (),
 ) -> Array:
     """Features of squared exponentials with inverse lengths g^power, g ~ Gamma of mean 1."""
 
     def scales(key: Array) -> Array:
         return (jax.random.gamma(key, shape, (1, count), x.dtype) / shape) ** power
 
-    z = x / per_column(params["lengthscale"], x, "lengthscale")
-    return fourier_features(key, params["variance"], z, count, scales)
+    return _gaussian_features(key, params, x, count, categories, scales)
 
 
 def _matern_features(smoothness: float) -> Features:
@@ -92,28 +111,31 @@ def _matern_features(smoothness: float) -> Features:
 
 
 @formula(stationary_defaults, _gaussian_features, lengthscale=Unit.LENGTH)
-def squared_exponential(x1: Array, x2: Array, params: Params) -> Array:
+def squared_exponential(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance exp(-r² / 2), (N1, N2). Infinitely smooth; also known as RBF."""
-    return params["variance"] * profiles.gaussian(squared_distance(x1, x2, params["lengthscale"]))
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
+    return params["variance"] * profiles.gaussian(squared)
 
 
 @formula(stationary_defaults, _matern_features(0.5), lengthscale=Unit.LENGTH)
-def exponential(x1: Array, x2: Array, params: Params) -> Array:
+def exponential(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance exp(-r), (N1, N2). Continuous but nowhere smooth; Matérn-1/2."""
-    squared = squared_distance(x1, x2, params["lengthscale"])
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
     return params["variance"] * profiles.exponential(squared)
 
 
 @formula(stationary_defaults, _matern_features(1.5), lengthscale=Unit.LENGTH)
-def matern32(x1: Array, x2: Array, params: Params) -> Array:
+def matern32(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance (1 + √3 r) exp(-√3 r), (N1, N2). Once differentiable."""
-    return params["variance"] * profiles.matern32(squared_distance(x1, x2, params["lengthscale"]))
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
+    return params["variance"] * profiles.matern32(squared)
 
 
 @formula(stationary_defaults, _matern_features(2.5), lengthscale=Unit.LENGTH)
-def matern52(x1: Array, x2: Array, params: Params) -> Array:
+def matern52(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance (1 + √5 r + 5 r² / 3) exp(-√5 r), (N1, N2). Twice differentiable."""
-    return params["variance"] * profiles.matern52(squared_distance(x1, x2, params["lengthscale"]))
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
+    return params["variance"] * profiles.matern52(squared)
 
 
 def _rational_defaults(hints: Hints) -> Defaults:
@@ -121,28 +143,33 @@ def _rational_defaults(hints: Hints) -> Defaults:
     return stationary_defaults(hints) | {"alpha": alpha}
 
 
-def _rational_features(key: Array, params: Params, x: Array, count: int) -> Array:
-    return _gamma_mixture(params["alpha"], 0.5, key, params, x, count)
+def _rational_features(
+    key: Array, params: Params, x: Array, count: int, categories: Categories = ()
+) -> Array:
+    return _gamma_mixture(params["alpha"], 0.5, key, params, x, count, categories)
 
 
 @formula(_rational_defaults, _rational_features, lengthscale=Unit.LENGTH)
-def rational_quadratic(x1: Array, x2: Array, params: Params) -> Array:
+def rational_quadratic(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance (1 + r² / (2 alpha))^-alpha, (N1, N2). A blend of many length scales.
 
     Large `alpha` approaches the squared exponential.
     """
-    squared = squared_distance(x1, x2, params["lengthscale"])
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
     return params["variance"] * profiles.rational_quadratic(squared, params["alpha"])
 
 
 @formula(partial(stationary_defaults, reach=_SUPPORT), lengthscale=Unit.LENGTH)
-def compact(x1: Array, x2: Array, params: Params) -> Array:
+def compact(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance Π_d ψ(|x1_d - x2_d| / lengthscale_d), (N1, N2), with ψ = `profiles.compact`.
 
     Exactly 0 between points that are `lengthscale` apart in any column. It is a product over
     columns because ψ of the Euclidean distance is no covariance beyond two dimensions.
     """
     radius = per_column(params["lengthscale"], x1, "lengthscale")[0]
-    columns = (slice(d, d + 1) for d in range(len(radius)))
-    factors = (profiles.compact(squared_distance(x1[:, d], x2[:, d], radius[d])) for d in columns)
-    return params["variance"] * math.prod(factors)
+
+    def factor(d: int) -> Array:
+        columns, coded = (x1[:, d : d + 1], x2[:, d : d + 1]), (0,) if d in categories else ()
+        return profiles.compact(squared_distance(*columns, radius[d], coded))
+
+    return params["variance"] * math.prod(map(factor, range(len(radius))))

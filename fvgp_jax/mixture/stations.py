@@ -10,8 +10,9 @@ from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.pytrees import STATIC, pytree, read_only
 from fvgp_jax.data import inputs
-from fvgp_jax.data.schema import Schema, are_names
-from fvgp_jax.data.tables import Table, is_table
+from fvgp_jax.data.levels import first_rows
+from fvgp_jax.data.schema import Schema, are_names, categories_of
+from fvgp_jax.data.tables import Table, Text, is_table
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.measurement import as_counts, hard_limits, rounding_step
 
@@ -37,7 +38,8 @@ class Stations:
     - `dtype`: `jnp.float32` to compute in single precision.
 
     Attributes:
-        x: The distinct locations, (N, D), sorted as by `np.unique(x, axis=0)`.
+        x: The distinct locations, (N, D), sorted as by `np.unique(x, axis=0)`. The levels of a
+            category are codes, in the order in which they first appeared.
         valid: (N,) booleans; False for padding.
         points: The values that were observed as such.
         bins: The values only known to lie between two ends.
@@ -73,7 +75,8 @@ class Stations:
             valid: (T,) booleans. Rows marked False may hold anything, and are left out.
         """
         inputs.require_same_order(x=x, values=values, weights=weights, valid=valid)
-        (rows, schema), (values, named) = _host_table(x, "x"), _host_table(values, "values")
+        rows, schema = _host_table(x, "x")
+        values, named = _host_table(values, "values", Text.REFUSED)
         if len(values) != len(rows):
             raise ValueError(
                 f"values has shape {values.shape} but x has shape {rows.shape}. Pass one row of x "
@@ -189,15 +192,16 @@ class Stations:
     def padded_alike(members: Sequence["Stations"]) -> list["Stations"]:
         """Several sets of stations in arrays of the same shapes, for `stack`."""
         lengths = [(len(m.x), len(m.points.station), len(m.bins.station)) for m in members]
-        first, padded = members[0], []
+        first = members[0]
         for i, member in enumerate(members):
             if (member.x.shape[1], member.coordinates) != (first.x.shape[1], first.coordinates):
                 raise ValueError(
                     f"datasets[{i}] has other columns of x or of the values than datasets[0]."
                 )
-            member = member.continuing(first.schema, first.x, f"datasets[{i}]")
-            padded.append(member.padded(*np.max(lengths, axis=0)))
-        return padded
+        named = {f"datasets[{i}]": member for i, member in enumerate(members)}
+        schema = first.schema.including({n: m.schema for n, m in named.items()}, first.x.shape[1])
+        sizes = np.max(lengths, axis=0)
+        return [m.continuing(schema, first.x, name).padded(*sizes) for name, m in named.items()]
 
     def continuing(self, schema: Schema, known: Array, name: str) -> "Stations":
         """The same stations with the columns of the locations `known`, (N, D), of that schema."""
@@ -246,10 +250,10 @@ def _require_same_values(names: Any, expected: Any, name: str) -> None:
         )
 
 
-def _host_table(value: Any, name: str) -> tuple[np.ndarray, Schema]:
+def _host_table(value: Any, name: str, text: Text = Text.LEVELS) -> tuple[np.ndarray, Schema]:
     if is_traced(value):
         raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
-    values, schema = inputs.as_table(value, name)
+    values, schema = inputs.as_table(value, name, text=text)
     return np.asarray(values, np.float64), schema
 
 
@@ -308,7 +312,10 @@ def _build(
         raise TypeError(f"{name} is no option here. They are lower, upper, resolution and dtype.")
     dtype = inputs.require_precision(dtype)
     inputs.rounded(Table(low, Schema()), "values", dtype, x=False)
-    order = np.lexsort(x.T[::-1])
+    keys = list(x.T)
+    for d in categories_of(schema.columns):  # an order that does not depend on the levels' names
+        keys[d] = first_rows(keys[d], keys[d])
+    order = np.lexsort(keys[::-1])
     new = np.r_[True, (np.diff(x[order], axis=0) != 0).any(axis=1)]
     station = np.empty(len(x), np.int32)
     x, station[order] = x[order][new], np.cumsum(new) - 1

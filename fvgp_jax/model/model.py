@@ -1,7 +1,7 @@
 """`Model`: the functions that make up a Gaussian process."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import jax
@@ -10,9 +10,11 @@ from fvgp_jax import kernels, means
 from fvgp_jax import noise as noises
 from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.snapshots import few_rows, is_built_in, looks_across_rows, snapshot
-from fvgp_jax.data.schema import Column, Schema
-from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk, with_column_numbers
-from fvgp_jax.parameters.hints import name_clash
+from fvgp_jax.data.levels import Categories, without_codes
+from fvgp_jax.data.schema import Column, Schema, categories_of, describe_category
+from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk
+from fvgp_jax.kernels.categories import for_columns, frozen_along, without_categories
+from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, name_clash
 from fvgp_jax.parameters.trees import Params
 
 PointFunction: TypeAlias = Callable[[Array, Params], Array]
@@ -42,6 +44,8 @@ class Model:
     noise: PointFunction | None = noises.constant
     features: PointFunction | None = None
     solver: Any = None
+    # Which columns of x hold codes. The library sets it from the data.
+    categories: Categories = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("kernel", "mean", "noise", "features"):
@@ -56,11 +60,34 @@ class Model:
             raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
-        """The same model for data of this schema: its kernel picks columns by number, not name."""
+        """The same model for data of this schema: it picks columns by number, and knows codes."""
+        if categories := categories_of(schema.columns):
+            return self._for_categories(schema.of_width(width), categories)
         if not schema.names or self.features is not None:
             return self
-        kernel = with_column_numbers(self.kernel, schema.of_width(width))
+        kernel = for_columns(self.kernel, schema.of_width(width))
         return self if kernel is self.kernel else replace(self, kernel=kernel)
+
+    def _for_categories(self, columns: Columns, categories: Categories) -> "Model":
+        for role in ("features", "mean", "noise"):
+            piece = getattr(self, role)
+            if isinstance(piece, means.PerOutput | noises.PerOutput):
+                if len(columns) - 1 in categories:
+                    raise ValueError(
+                        f"The model's {role} reads output numbers in the last column of x, but "
+                        f"{describe_category(columns, -1)}. Give each output a column of y in "
+                        "Data.from_outputs."
+                    )
+            elif not is_built_in(piece):
+                raise ValueError(
+                    f"The model's {role} is a function of numbers, but "
+                    f"{describe_category(columns, categories[0])}, whose levels have no order. "
+                    "Give each level a column of 0 and 1, as pandas.get_dummies does, or keep to "
+                    "the built-in pieces."
+                )
+        mean = _LinearInNumbers(categories) if self.mean is means.linear else self.mean
+        kernel = for_columns(self.kernel, columns)
+        return replace(self, kernel=kernel, mean=mean, categories=categories)
 
     def snapshot(self, params: Params, x: Array) -> "Model":
         """The same model, with the user's functions frozen as they compute now on x, (N, D)."""
@@ -122,6 +149,20 @@ class Model:
     def variance(self, params: Params, features: Array) -> Array:
         """The prior variance: features (N, F) to (N,)."""
         return jax.vmap(lambda row: self.covariance(params, row, row)[0, 0])(features[:, None])
+
+
+@dataclass(frozen=True)
+class _LinearInNumbers:
+    """`means.linear` without a slope along the categories."""
+
+    categories: Categories
+
+    def __call__(self, x: Array, params: Params) -> Array:
+        return means.linear(without_codes(x, self.categories), params)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        own = defaults_of(means.linear, without_categories(hints, self.categories))
+        return own | {"slope": frozen_along(own["slope"], self.categories, hints)}
 
 
 def _call(role: str, piece: Callable[..., Array], params: Params, *inputs: Array) -> Array:

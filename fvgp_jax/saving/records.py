@@ -94,7 +94,7 @@ RECORDS = {
     "Schema": Record(
         Schema,
         lambda schema: {"columns": list(map(tuple, schema.columns)), "outputs": schema.outputs},
-        lambda columns, outputs: Schema(tuple(map(Column._make, columns)), outputs),
+        lambda columns, outputs: Schema(tuple(Column(*fields) for fields in columns), outputs),
     ),
     "Data": Record(Data, _data_fields, _data),
     "Bounds": _plain(Bounds, "low high"),

@@ -25,7 +25,7 @@ from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers import closed_form, conditionals, neighbors
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.gaussian import jitter
-from fvgp_jax.solvers.metric import located, located_inputs
+from fvgp_jax.solvers.metric import level_gaps, located, located_inputs, placed
 from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites, Solver, SystemOf
 from fvgp_jax.solvers.strips import System
 
@@ -85,14 +85,16 @@ class Vecchia(Solver):
             )
 
     def plan(self, prior: Prior, x: Array, valid: Array) -> Neighbors:
-        places = None if is_traced(prior, x, valid) else located_inputs(prior, x, valid)[0]
-        if places is None or is_traced(places):
+        metric = None if is_traced(prior, x, valid) else located_inputs(prior, x, valid)
+        if metric is None or is_traced(metric):
             raise TypeError(
                 "The Vecchia solver searches for neighbours on the host, which it cannot do under "
                 "jit, vmap or grad. Call data = prepare(model, params, data) outside them."
             )
-        found = np.asarray(places)[: len(x)], np.asarray(valid), self._count(len(x))
-        return Neighbors(neighbors.conditioning_sets(*found))
+        places, scales = map(np.asarray, metric)
+        found = places[: len(x)], np.asarray(valid), self._count(len(x))
+        gaps = np.asarray(level_gaps(scales, prior.model.categories))
+        return Neighbors(neighbors.conditioning_sets(*found, gaps))
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> np.ndarray:
         return np.asarray(located_inputs(prior, x, valid)[1])
@@ -239,8 +241,9 @@ class Nearby(Factor):
         imported("scipy.spatial")  # here, and not in the thread in which XLA calls the host
         valid = self.sites.valid
         origin = self.sites.points[jnp.argmax(valid)][None]
-        places = jnp.nan_to_num((new - origin) / self.scales[None])
-        where = jax.lax.stop_gradient((self.places, valid, places))
+        places = jnp.nan_to_num(placed(new, origin, self.scales, prior.model.categories))
+        gaps = jnp.nan_to_num(level_gaps(self.scales, prior.model.categories))
+        where = jax.lax.stop_gradient((self.places, valid, places, gaps))
         shape = jax.ShapeDtypeStruct((len(new), neighbors.prediction_width(self.count)), np.int32)
         sets = call_host(partial(neighbors.prediction_sets, self.count), shape, *where)
         block = min(max(CACHED_ENTRIES // shape.shape[1] ** 2, 1), len(new))

@@ -27,6 +27,7 @@ from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.training.objective import Fit, training_loss
 from fvgp_jax.training.priors import LogPrior
 
+_TIMES = TIME, DURATION
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 _RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
 _ON_BOUND = 1e-6  # the distance from a bound, in steps of the search, that counts as none
@@ -192,6 +193,6 @@ def _last_axis(unit: Unit, inputs: Columns, outputs: Sequence[Hashable]) -> list
     if unit is Unit.POSITION:
         return list(inputs)
     return [
-        Column(column.name, DURATION if unit is Unit.LENGTH and column.kind != NUMBER else NUMBER)
+        Column(column.name, DURATION if unit is Unit.LENGTH and column.kind in _TIMES else NUMBER)
         for column in inputs
     ]
