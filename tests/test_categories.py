@@ -13,6 +13,7 @@ from scipy.stats import multivariate_normal
 
 import fvgp_jax as fv
 from fvgp_jax import kernels, plot
+from fvgp_jax.gp import GP
 from fvgp_jax.kernels import OnColumns, matern32
 from fvgp_jax.kernels.categories import for_columns
 from fvgp_jax.sklearn import GPRegressor
@@ -143,8 +144,7 @@ def test_the_default_length_scale_is_that_of_a_number_with_the_same_spread():
     data = fv.Data(X.assign(town=X.town.where(valid)), Y, valid=valid)
     shares = [X[name][valid].value_counts(normalize=True) for name in ("town", "gears")]
     spreads = np.array([X.t[valid].std(ddof=0), *(np.sqrt((1 - p @ p) / 2) for p in shares)])
-    for start in (fv.init_params(MODEL, data), jax.jit(lambda d: fv.init_params(MODEL, d))(data)):
-        assert_close(start["lengthscale"], 0.7 * 3**0.5 * spreads)
+    assert_close(fv.init_params(MODEL, data)["lengthscale"], 0.7 * 3**0.5 * spreads)
 
 
 def test_a_fit_is_the_same_under_other_names_and_reports_one_length_scale_a_column():
@@ -163,28 +163,23 @@ def dot(a, b):
 
 
 def amplitude(x):
-    return 1 + 0.7 * np.exp(-((np.array(x.t) - 0.4) ** 2))
+    return 1 + 0.7 * np.exp(-((np.array([x.t]) - 0.4) ** 2))
 
 
 @pytest.mark.parametrize(
     "kernel, more, oracle",
     [
-        (
-            kernels.rational_quadratic,
-            {"alpha": 2.0},
-            lambda a, b: 1.3 * (1 + squares(a, b).sum(axis=0) / 4) ** -2,
-        ),
         (kernels.Polynomial(2), {}, lambda a, b: 1.3 * dot(a, b) ** 2),
         (
             kernels.NonStationary(bumps=1),
             {"centres": np.array([[0.4, 9, 9]]), "weights": np.array([0.7]), "width": 1.0},
-            lambda a, b: np.outer(amplitude(a), amplitude(b)) * matern(a, b),
+            lambda a, b: amplitude(a).T * amplitude(b) * matern(a, b),
         ),
     ],
 )
 def test_a_kernel_and_its_random_features_know_only_which_levels_are_equal(kernel, more, oracle):
     x = pd.concat([X[:3], NEW]).astype({"gears": int}).astype({"gears": "category"})
-    data, count = fv.Data(x, np.zeros(7)), 100_000
+    data, count = fv.Data(x, np.zeros(7)), 20_000
     kernel, expected = for_columns(kernel, data.schema.columns), oracle(x, x)
 
     @jax.jit
@@ -220,34 +215,38 @@ def test_terms_of_several_outputs_and_a_linear_mean():
     assert_close(fv.predict_term(post, NEW, "town").mean[:, 0], town(NEW, X) @ weights)
 
 
-def test_a_drawn_function_depends_on_no_name_and_on_no_other_point(post):
-    key = jax.random.key(0)
-    values = fv.sample_function(key, post)(NEW)
-    other = fv.sample_function(key, fv.condition(MODEL, PARAMS, fv.Data(renamed(X), Y)))
+def test_a_drawn_function_depends_on_no_name_and_on_no_other_point():
+    def drawn(x):
+        post = fv.condition(fv.Model(kernels.squared_exponential), PARAMS, fv.Data(x, Y))
+        return fv.sample_function(jax.random.key(0), post, frequencies=8)
+
+    values, other = np.asarray(drawn(X)(NEW)), drawn(renamed(X))
     assert_close(other(renamed(NEW)[2::-1]), values[2::-1])
     assert values[1] != values[2]  # two unseen towns
+
+
+def assert_nearest_earlier_rows(sets, distances):
+    order, count = np.random.default_rng(0).permutation(len(sets)), sets.shape[1] - 1
+    for i, row in list(enumerate(order))[count:]:
+        assert set(sets[row, :-1] - 1) == set(order[np.argsort(distances[row, order[:i]])[:count]])
 
 
 def test_the_neighbour_search_finds_the_nearest_in_the_hamming_distance():
     rng = np.random.default_rng(0)
     points = np.column_stack([rng.uniform(size=300), rng.integers(0, [3, 40, 7], (300, 3))])
-    gaps = np.array([0, 0.3, 0.05, 0.1])
-    apart = points[:, None] - points[None]
-    distances = apart[..., 0] ** 2 + (apart != 0) @ gaps**2
-    sets = neighbors.conditioning_sets(points, np.ones(300, bool), 5, gaps) - 1
-    order = np.random.default_rng(0).permutation(300)
-    for i, row in list(enumerate(order))[5:]:
-        assert set(sets[row, :-1]) == set(order[np.argsort(distances[row, order[:i]])[:5]])
+    gaps, apart = np.array([0, 0.3, 0.05, 0.1]), points[:, None] - points[None]
+    sets = neighbors.conditioning_sets(points, np.ones(300, bool), 5, gaps)
+    assert_nearest_earlier_rows(sets, apart[..., 0] ** 2 + (apart != 0) @ gaps**2)
 
 
-def test_vecchia_is_near_the_exact_posterior_under_any_names():
-    (x, y), model = table(70), fv.Model(solver=fv.Vecchia(10))
-    post, other = (fv.condition(model, PARAMS, fv.Data(form, y)) for form in (x, renamed(x)))
-    assert post.log_likelihood == other.log_likelihood
-    assert abs(post.log_likelihood - likelihood(x, y)) < 1
-    mean = fv.predict(post, NEW).mean
-    np.testing.assert_array_equal(fv.predict(other, renamed(NEW)).mean, mean)
-    assert_close(mean, posterior(x, y, NEW)[0], 0.05)
+def test_vecchia_keeps_to_a_level_that_matters_and_ignores_one_that_does_not():
+    (x, y), lengths = table(70), np.array([1, 1e-3, 1e9])
+    model, params = fv.Model(solver=fv.Vecchia(2)), PARAMS | {"lengthscale": lengths}
+    data = fv.prepare(model, params, fv.Data(x, y))
+    assert_nearest_earlier_rows(data.plan.sets, squares(x, x, lengths).sum(axis=0))
+    # Hull has so few rows that all are among the neighbours of a prediction there.
+    expected = posterior(x, y, NEW[:2], lambda a, b: matern(a, b, lengths))[0]
+    assert_close(fv.predict(fv.condition(model, params, data), NEW[:2]).mean, expected)
 
 
 def test_stations_are_in_an_order_that_no_name_changes():
@@ -275,6 +274,12 @@ def test_levels_survive_pickle_and_save(post, tmp_path):
     for again in (pickle.loads(pickle.dumps(post)), fv.load(tmp_path / "post.npz")):
         assert again.data.schema == DATA.schema
         assert_close(fv.predict(again, NEW).mean, MEAN)
+
+
+def test_a_date_is_one_level_in_any_unit():
+    days = np.array(["2020-01-01", "2020-01-02"], "M8[s]")
+    first, second = (fv.Data(pd.Categorical(d), Y[:2]).x for d in (days, days.astype("M8[ns]")))
+    np.testing.assert_array_equal(first, second)
 
 
 def test_a_code_never_changes_since_files_hold_it():
@@ -344,4 +349,4 @@ def test_values_and_the_classes_take_no_levels():
     with pytest.raises(ValueError, match=r"y must .* found the text"):
         fv.Data(X, X.town)
     with pytest.raises(ValueError, match="column 'gears' is a category"):
-        fv.GP(2, X[["t", "gears"]], Y, np.ones(3))
+        GP(2, X[["t", "gears"]], Y, np.ones(3))

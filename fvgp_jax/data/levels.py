@@ -4,6 +4,7 @@ A code depends on its level alone, so tables that were read apart agree, also un
 levels that training never saw. Codes have no order: they are only ever compared for equality.
 """
 
+import datetime
 import hashlib
 import math
 import numbers
@@ -33,6 +34,8 @@ def as_level(value: Any) -> Level | None:
         return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
     if value is None or str(value) in ("<NA>", "NaT", "nan"):
         return None
+    if isinstance(value, datetime.date | np.datetime64) and not getattr(value, "tzinfo", None):
+        return str(np.datetime_as_string(np.datetime64(value), "auto"))  # the same in any unit
     value = value.item() if isinstance(value, np.number | np.bool_) else value
     return float(value) if isinstance(value, numbers.Real) and float(value) == value else str(value)
 

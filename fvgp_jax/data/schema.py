@@ -1,6 +1,7 @@
 """What the columns of a table were before they became numbers, and matching two tables by that."""
 
 import datetime
+import reprlib
 import zoneinfo
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,10 @@ class Column(NamedTuple):
     kind: str = NUMBER
     zone: str | None = None  # of a time that had one: "Europe/Berlin", "UTC" or "UTC+01:00"
     levels: tuple[Level, ...] = ()  # of a category, as they first appeared
+
+    def __repr__(self) -> str:
+        levels = f", levels={reprlib.repr(self.levels)}" if self.levels else ""  # may be thousands
+        return f"Column(name={self.name!r}, kind={self.kind!r}, zone={self.zone!r}{levels})"
 
     def __str__(self) -> str:
         if self.kind == CATEGORY:

@@ -172,8 +172,7 @@ def _column(array: Array, source: Any, text: Text) -> tuple[Array, Column | None
     words = [entry for entry in entries if isinstance(entry, str | bytes)]
     if not (declared or words):
         return _numbers(array, _zone_of(source))
-    # Times keep their type, and so their spelling, only if NumPy does not convert them.
-    codes, levels = encoded(entries or list(array.ravel()))
+    codes, levels = encoded(entries or list(array.ravel()))  # tolist would make times integers
     if not declared and text is Text.LEVELS:
         cure = f"{_CURE}it to numbers or times, or give it a category dtype to mean levels."
         if len(words) < np.count_nonzero(~np.isnan(codes)):

@@ -4,7 +4,6 @@ A level counts as a corner of a simplex with sides of length 1, which is one-hot
 The corners are never built: all that a kernel needs of them is whether two codes are equal.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -93,14 +92,15 @@ class _Polynomial(Polynomial):
     categories: Categories = ()
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        z1, z2 = (without_codes(self.scaled(x, params), self.categories) for x in (x1, x2))
+        z1, z2 = self.scaled(x1, params), self.scaled(x2, params)
         lengths = per_column(params["lengthscale"], x1, "lengthscale")[0]
         shared = sum(~mismatch(x1, x2, d) / (2 * lengths[d] ** 2) for d in self.categories)
         inner = formulas.polynomial(z1.T, z2.T, 1) + shared
         return params["variance"] * inner**self.degree
 
     def scaled(self, x: Array, params: Params) -> Array:  # type: ignore[override]
-        return Polynomial.scaled(without_codes(x, self.categories), params)
+        z = super().scaled(without_codes(x, self.categories), params)
+        return without_codes(z, self.categories)  # whatever the centre is there
 
     def defaults(self, hints: Hints) -> Defaults:
         centre = super().defaults(without_categories(hints, self.categories))["centre"]
@@ -112,10 +112,9 @@ class _Polynomial(Polynomial):
             offsets = level_projections(own, x, params["lengthscale"], self.categories, count)
             return z @ jax.random.rademacher(other, (z.shape[1], count), x.dtype) + offsets
 
-        z = without_codes(self.scaled(x, params), self.categories)
-        z = jnp.hstack([jnp.ones_like(x[:, :1]), z])
-        factors = map(factor, jax.random.split(key, self.degree))
-        return jnp.sqrt(params["variance"]) * math.prod(factors)
+        z = jnp.hstack([jnp.ones_like(x[:, :1]), self.scaled(x, params)])
+        factors = jax.vmap(factor)(jax.random.split(key, self.degree))
+        return jnp.sqrt(params["variance"]) * factors.prod(axis=0)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.levels import Categories
@@ -50,14 +51,15 @@ def level_projections(
     of levels, and one that the data lacks is like any other.
     """
 
-    def of_code(key: Array, code: Array) -> Array:
-        for word in jax.lax.bitcast_convert_type(code, jnp.uint32).ravel():
-            key = jax.random.fold_in(key, word)
-        return jax.random.normal(key, (count,), x.dtype)
+    # Loops, since each use of a key is slow to compile.
+    def of_code(column: Array, code: Array) -> Array:
+        words = jnp.append(jax.lax.bitcast_convert_type(code, jnp.uint32), column)
+        own = jax.lax.scan(lambda key, word: (jax.random.fold_in(key, word), None), key, words)[0]
+        return jax.random.normal(own, (count,), x.dtype)
 
-    lengths = per_column(lengthscale, x, "lengthscale")[0]
-    draws = (
-        jax.vmap(of_code, (None, 0))(jax.random.fold_in(key, d), x[:, d]) / lengths[d]
-        for d in categories
-    )
-    return sum(draws, jnp.zeros((), x.dtype)) / 2**0.5
+    def add_column(total: Array, column: Array) -> tuple[Array, None]:
+        return total + jax.vmap(of_code, (None, 0))(column, x[:, column]) / lengths[column], None
+
+    x, lengths = jnp.asarray(x), jnp.asarray(per_column(lengthscale, x, "lengthscale"))[0]
+    zeros = jnp.zeros((len(x), count), x.dtype)
+    return jax.lax.scan(add_column, zeros, np.array(categories, np.uint32))[0] / 2**0.5

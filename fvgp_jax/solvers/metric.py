@@ -20,7 +20,7 @@ from fvgp_jax.parameters.hints import Hints
 
 _LOG_STEPS = np.linspace(-22, 10, 257)  # that are tried, in units of the spread: past any bound
 _LOST = 0.1  # an axis's unit is the step at which this share of the correlation is gone
-_EXTREME = 1e-6  # a correlation between levels counts as no nearer than this to 0 or to 1
+_EXTREME = 100  # epsilons: a correlation between levels counts as no nearer than this to 0 or 1
 _ROUNDING = 0.2  # of the log units, which then hold still while a fit settles
 
 
@@ -51,7 +51,8 @@ def located(prior: Prior, points: Array, valid: Array) -> tuple[Array, Array]:
     if categories:  # another level is as far as the step that loses as much, on a Gaussian profile
         changed = np.eye(len(spread), dtype=bool)[list(categories)]
         kept = correlation(jnp.where(changed, jnp.where(origin == 0, 1, 0), origin))
-        kept = jnp.nan_to_num(kept, nan=1).clip(_EXTREME, 1 - _EXTREME)
+        least = _EXTREME * jnp.finfo(kept.dtype).eps
+        kept = jnp.nan_to_num(kept, nan=1).clip(least, 1 - least)
         log_units = jnp.log(math.log1p(-_LOST) / jnp.log(kept)) / 2
         log_scales = log_scales.at[np.array(categories)].set(log_units)
     scales = jnp.exp(_ROUNDING * jnp.round((log_scales - log_scales.min()) / _ROUNDING))
