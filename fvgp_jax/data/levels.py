@@ -53,8 +53,7 @@ def encoded(entries: Sequence[Any]) -> tuple[np.ndarray, tuple[Level, ...]]:
     """The entries' codes, (N,), with NaN for missing ones; and the levels as they first appear."""
     found = [as_level(entry) for entry in entries]
     codes = {level: code_of(level) for level in dict.fromkeys(found) if level is not None}
-    lookup: dict[Level | None, float] = {None: np.nan, **codes}
-    return np.array([lookup[level] for level in found], float), tuple(codes)
+    return np.array([np.nan if level is None else codes[level] for level in found]), tuple(codes)
 
 
 def could_be_text(codes: np.ndarray) -> bool:

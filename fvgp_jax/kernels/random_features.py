@@ -57,7 +57,7 @@ def level_projections(
         own = jax.lax.scan(lambda key, word: (jax.random.fold_in(key, word), None), key, words)[0]
         return jax.random.normal(own, (count,), x.dtype)
 
-    def add_column(total: Array, column: Array) -> tuple[Array, None]:
+    def add_column(total: jax.Array, column: Array) -> tuple[jax.Array, None]:
         return total + jax.vmap(of_code, (None, 0))(column, x[:, column]) / lengths[column], None
 
     x, lengths = jnp.asarray(x), jnp.asarray(per_column(lengthscale, x, "lengthscale"))[0]

@@ -54,7 +54,7 @@ def located(prior: Prior, points: Array, valid: Array) -> tuple[Array, Array]:
         least = _EXTREME * jnp.finfo(kept.dtype).eps
         kept = jnp.nan_to_num(kept, nan=1).clip(least, 1 - least)
         log_units = jnp.log(math.log1p(-_LOST) / jnp.log(kept)) / 2
-        log_scales = log_scales.at[np.array(categories)].set(log_units)
+        log_scales = jnp.asarray(log_scales).at[np.array(categories)].set(log_units)
     scales = jnp.exp(_ROUNDING * jnp.round((log_scales - log_scales.min()) / _ROUNDING))
     return placed(points, origin, scales, categories), scales
 
