@@ -150,8 +150,8 @@ def test_the_default_length_scale_is_that_of_a_number_with_the_same_spread():
 def test_a_fit_is_the_same_under_other_names_and_reports_one_length_scale_a_column():
     found, other = fv.fit(MODEL, DATA), GPRegressor().fit(renamed(X), Y)
     np.testing.assert_array_equal(other.fit_.params["lengthscale"], found.params["lengthscale"])
-    expected = fv.predict(fv.condition(MODEL, found.params, DATA), NEW).mean
-    assert_close(other.predict(renamed(NEW)), expected)
+    expected = fv.predict(fv.condition(MODEL, found, DATA), NEW, with_noise=True)
+    assert_close(other.predict(renamed(NEW), return_std=True), (expected.mean, expected.std))
     rows = {row.name: row for row in fv.summary(MODEL, found, DATA).rows}
     assert rows["lengthscale[town]"].time is None
     assert rows["lengthscale[town]"].value < rows["lengthscale[gears]"].value

@@ -191,7 +191,7 @@ class Nearby(Factor):
             shift, variance = near.moments(prior, near.absorb(residual)[0], point[None], term)
             return shift[0], variance[0]
 
-        return self._krige(one, new, new)
+        return self._krige(prior, one, new, new)
 
     def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
         """A conditional N(μ, v) has the information ∂μ ∂μᵀ / v + ½ ∂log v ∂log vᵀ.
@@ -230,13 +230,13 @@ class Nearby(Factor):
             answers = near.moments_and_slopes(prior, varied, rows, own, solved, row[None], term)
             return tuple(answer[0] for answer in answers)
 
-        return self._krige(one, prior.points(new), new)
+        return self._krige(prior, one, prior.points(new), new)
 
     def _near(self, prior: Prior, residual: Array, numbers: Array) -> tuple[Cholesky, Array]:
         sites, residual = _gathered((self.sites, residual), numbers)
         return Cholesky.of(prior, _masked(sites, numbers)), residual
 
-    def _krige(self, one: Callable[[Array, Array], T], new: Array, rows: Array) -> T:
+    def _krige(self, prior: Prior, one: Callable[[Array, Array], T], new: Array, rows: Array) -> T:
         """`one(numbers of the sites near a point, its row)` for each new point, (M, F)."""
         imported("scipy.spatial")  # here, and not in the thread in which XLA calls the host
         valid = self.sites.valid
