@@ -82,12 +82,17 @@ class Retries:
         is_warm = (~is_own & (usual != space.start)).any()
         values, evidence = [usual[None]], [(is_warm & is_far.any())[None]]
 
+        cycles = [
+            t for t, seek in zip(self.terms, self.seekers, strict=True) if seek and seek.factors
+        ]
         quieter = xp.clip(_NOISE_LEFT * now, usual * np.exp(-_FAR), usual)
         residuals = self._residuals(point) if any(self.seekers) else None
         for i, seek in enumerate(self.seekers):
             if seek is not None:
                 clues = seek(residuals, now[leaf == i])
-                base = xp.where(term == -1, quieter, xp.where(term == self.terms[i], usual, now))
+                # A trend that has stood in for a cycle must give it up.
+                restarted = (term == self.terms[i]) | (bool(seek.factors) & ~np.isin(term, cycles))
+                base = xp.where(term == -1, quieter, xp.where(restarted, usual, now))
                 place = np.clip(np.arange(len(now)) - sum(sizes[:i]), 0, sizes[i] - 1)
                 values.append(xp.where((leaf == i)[None], clues.values[:, place], base[None]))
                 frozen = (space.low == space.high)[leaf == i].all()
