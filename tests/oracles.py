@@ -95,3 +95,21 @@ def periodic_series(seed):
     period, x = (2.3, 3.7, 1.1, 7.9)[seed % 4], rng.uniform(0, 40, (60, 1))
     phase = 2 * np.pi * x[:, 0] / period
     return x, np.sin(phase) + 0.4 * np.cos(2 * phase) + 0.2 * rng.normal(size=60), period
+
+
+def student(z, scale, tail):
+    """The log of Student's density with tail - 1 degrees of freedom, less its value at 0."""
+    return np.sum(-tail / 2 * np.log1p(np.square(z) / (tail * scale**2)))
+
+
+def default_log_prior(params, x, y, without=()):
+    """That of `Model()`, as the manual states it."""
+    lengths = np.log(params["lengthscale"] / (6.3 * x.shape[1] ** 0.5 * x.std(axis=0)))
+    terms = {
+        "mean": student(params["mean"] - y.mean(), 10 * y.std(), 4),
+        "variance": student(np.log(params["variance"] / (3 * y.var())), 4, 2),
+        "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 0.7, 2),
+        "lengthscale": student(lengths.mean(), 1.5, 4)
+        + student(lengths - lengths.mean(), 0.25, min(0.3 * len(lengths), 5)),
+    }
+    return sum(value for name, value in terms.items() if name not in without)

@@ -27,7 +27,12 @@ DATA = fv.Data(pd.DataFrame(X, columns=["cost in $ or $", "b"]), Y)
 
 def test_summary():
     found = fv.fit(
-        fv.Model(), DATA, fixed={"mean": 0}, bounds={"noise_variance": (0.05, 1)}, tolerance=1e-10
+        fv.Model(),
+        DATA,
+        priors=False,
+        fixed={"mean": 0},
+        bounds={"noise_variance": (0.05, 1)},
+        tolerance=1e-10,
     )
     report, best = fv.summary(fv.Model(), found, DATA), jax.device_get(found.params)
 

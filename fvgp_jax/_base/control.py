@@ -20,13 +20,6 @@ def select(condition: Array | bool, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def either(condition: Array, chosen: Callable[[], T], other: Callable[[], T]) -> T:
-    """`select` that computes only the side that it needs."""
-    if isinstance(condition, Tracer):
-        return jax.lax.cond(condition, chosen, other)
-    return chosen() if condition else other()
-
-
 def while_loop(
     running: Callable[[T], Array], step: Callable[[T], T], state: T, *, traced: bool
 ) -> T:

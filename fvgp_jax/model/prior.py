@@ -123,7 +123,9 @@ class Prior:
             return mean.mean(row)[0] + cross @ weights + prior.noise(row)[0] * own, cross
 
         still = jnp.zeros((2, sum(varied.sizes)), new.dtype)
-        slopes, cross = jax.vmap(partial(jax.grad(of_row, has_aux=True), still))(new[:, None], own)
+        slopes, cross = jax.vmap(partial(jax.grad(of_row, has_aux=True), still))(
+            jnp.asarray(new)[:, None], own
+        )
         return cross, self.variance(self.points(new)), slopes.reshape(len(new), still.size)
 
 

@@ -166,14 +166,15 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
     learned = last.curvature.updated(s, (s != 0) * (share * y + (1 - share) * modelled_y))
 
     # Without a usable pair, restart with a step of at most unit length. A first point has none.
-    unit = xp.ones_like(point) / xp.maximum(1, xp.sqrt(projected @ projected))
+    unit = xp.ones_like(point) * limits.scale**2
+    unit = unit / xp.maximum(1, xp.sqrt(projected**2 @ unit))
     inherited = (old.steps == 0) & last.curvature.has_pairs
     restarted = select(inherited, last.curvature, _Curvature.without_pairs(unit))
     curvature = select(xp.isfinite(xp.log(learned.diagonal)).all(), learned, restarted)
 
     direction = xp.where(free, -curvature.times(projected), xp.where(gradient == 0, 0, to_bound))
-    longest = xp.maximum(_MAX_STEP, 2 * xp.abs(s).max(initial=0))
-    length = xp.minimum(1, longest / xp.abs(direction).max(initial=0))
+    longest = xp.maximum(_MAX_STEP, 2 * xp.abs(s / limits.scale).max(initial=0))
+    length = xp.minimum(1, longest / xp.abs(direction / limits.scale).max(initial=0))
     return _Line(curvature, direction, length, -gradient @ direction / 2, last.rounding_error)
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
-from fvgp_jax._base.control import either, select, while_loop
+from fvgp_jax._base.control import select, while_loop
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.threads import imported
 from fvgp_jax.optimize.batched import minimize_batchable
@@ -52,6 +53,9 @@ class Proposer(Protocol):
     def count(self) -> int:
         """K, the number of its proposals."""
 
+    def scale(self, point: Array) -> Array:
+        """The length of a step that matters in each entry there, (P,)."""
+
     def __call__(self, point: Array) -> tuple[Array, Array]:
         """Points, (K, P), and the evidence for each, (K,). Those above zero are worth a search."""
 
@@ -94,23 +98,32 @@ class BestOf:
             # Under vmap a member that is done passes through here too, so it gets no steps.
             allowed = select(retry, now.steps_left, limits.max_steps * running(now))
             to_beat = xp.where(retry, now.best.loss - OTHER_OPTIMUM, np.inf)
+            start = select(retry, now.proposals[i], start)
             own = limits._replace(max_steps=allowed, to_beat=to_beat)
-            ended = on_host(search(own, select(retry, now.proposals[i], start)))
+            ended = on_host(
+                search(own._replace(scale=propose.scale(start)) if propose else own, start)
+            )
             gain = _ranked(now.best, limits.tolerance) - _ranked(ended, limits.tolerance)
             better = (now.started == 0) | xp.where(retry, ended.loss < to_beat, gain > 0)
             ahead = now.proposals, now.evidence * (~retry | (xp.arange(len(now.evidence)) != i))
             if propose and most:
                 is_new = (gain > OTHER_OPTIMUM) & (ended.status != Status.MAX_STEPS)
-                ahead = either(is_new, lambda: on_host(propose(ended.point)), lambda old=ahead: old)
+                if traced or is_new:
+                    ahead = select(is_new, on_host(propose(ended.point)), ahead)
             counts = now.started + ~retry, now.retried + retry, now.steps + ended.steps
             return _Progress(
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
             )
 
-        dtype, zero = limits.lower.dtype, np.zeros((), np.int32)
-        proposals = np.zeros((propose.count if propose else 1, len(limits.lower)), dtype)
-        nothing = Outcome(proposals[0], np.full((), np.inf, dtype), Status.FAILED.array, zero)
-        first = _Progress(nothing, proposals, np.zeros(len(proposals), dtype), *[zero] * 4)
+        xp, dtype = jax.numpy if traced else np, limits.lower.dtype
+        zero, proposals = (
+            xp.zeros((), np.int32),
+            xp.zeros((propose.count if propose else 1, len(limits.lower)), dtype),
+        )
+        nothing = Outcome(
+            proposals[0], xp.full((), np.inf, dtype), zero + Status.FAILED.array, zero
+        )
+        first = _Progress(nothing, proposals, xp.zeros(len(proposals), dtype), *[zero] * 4)
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)

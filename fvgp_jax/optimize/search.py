@@ -48,6 +48,7 @@ class Limits(NamedTuple):
     upper: Array
     tolerance: Array
     max_steps: Array
+    scale: Array | float = 1.0  # of a step that matters in each entry, if it is not 1
     to_beat: Array | float = np.inf  # a search that stays above this loss need not end precisely
 
     @staticmethod

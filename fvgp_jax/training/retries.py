@@ -1,6 +1,7 @@
-"""Where to search again, when a fit has left structure in its residuals or a scale has collapsed."""
+"""Where to search again, when a fit has left structure in its residuals or has collapsed."""
 
 from dataclasses import field
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,14 +14,26 @@ from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss
-from fvgp_jax.parameters.ranges import Parameter, Seeker, is_parameter
+from fvgp_jax.parameters.ranges import Clues, Parameter, Seeker, is_parameter
 from fvgp_jax.solvers.gaussian import floored_noise
 
 RETRIES = 10
-_NOISE, _LENGTH = ((jax.tree_util.DictKey(name),) for name in ("noise_variance", "lengthscale"))
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
-_PROMISING = 3.0  # nats that a multiple may lose at first, since the rest is not fitted to it
-_FAR = 7.0  # in log space: a factor of a thousand from the default start
+_FAR = 1e3  # the factor from the default start at which a scale's gradient may have vanished
+# A fit may have taken noise for a rough signal if the noise is under this share of its leave-one-out
+# errors' variance, and that is over this share of the default noise. The retry has more noise.
+_SMALL_SHARE, _MORE_NOISE = 0.1, 3.0
+_PROMISING = 3.0  # nats that a multiple of a period may lose at first, before the rest is refitted
+
+
+class _Role(NamedTuple):
+    """What a leaf of the params is. Leaves of one term of the kernel have the same `term`."""
+
+    size: int
+    term: int
+    is_noise: bool
+    is_length: bool
+    is_period: bool
 
 
 @pytree
@@ -29,15 +42,13 @@ class Retries:
 
     Attributes:
         most: How many retries there may be.
-        terms: For each leaf, a number that it shares with the others of its term; -1 for the noise.
-        seekers: For each leaf, its `Parameter.seek`.
+        seekers: For each leaf of the params, its `Parameter.seek`.
         usual: The default starts, (P,), or NaN for parameters of the user's own.
     """
 
     loss: Loss
     most: int = field(metadata=STATIC)
-    terms: tuple[int, ...] = field(metadata=STATIC)
-    is_length: tuple[bool, ...] = field(metadata=STATIC)
+    roles: tuple[_Role, ...] = field(metadata=STATIC)
     seekers: list[Seeker | None]
     usual: Array
 
@@ -45,81 +56,114 @@ class Retries:
     def of(parameters: PyTree, loss: Loss, most: int = RETRIES) -> "Retries":
         """For a tree of `Parameter`s, and the loss that was made from it."""
         flat = jax.tree.leaves_with_path(on_host(parameters), is_parameter)
-        xp, parents = namespace(flat), [path[:-1] for path, _ in flat]
-        terms = tuple(-1 if path == _NOISE else parents.index(path[:-1]) for path, _ in flat)
-        usual = [xp.broadcast_to(_usual(p), p.start.shape).ravel() for _, p in flat]
-        usual = xp.concatenate([loss.space.start[:0], *usual]).astype(loss.space.start.dtype)
-        is_length = tuple(path[-1:] == _LENGTH for path, _ in flat)
-        seekers = [parameter.seek for _, parameter in flat]
-        return Retries(
-            loss, require_count(most, "retries", least=0), terms, is_length, seekers, usual
-        )
+        parents, roles = [path[:-1] for path, _ in flat], []
+        for path, parameter in flat:
+            name, seek = jax.tree_util.keystr(path[-1:], simple=True), parameter.seek
+            kinds = name == "noise_variance", name == "lengthscale", bool(seek and seek.factors)
+            roles.append(_Role(np.size(parameter.start), parents.index(path[:-1]), *kinds))
+        usual = [(_usual(p) + 0 * p.start).ravel() for _, p in flat]
+        usual = namespace(usual).concatenate(usual or [np.zeros(0)]).astype(loss.space.start.dtype)
+        most = require_count(most, "retries", least=0)
+        return Retries(loss, most, tuple(roles), [p.seek for _, p in flat], usual)
 
     @property
     def count(self) -> int:
         return 1 + sum(seek.count + len(seek.factors) for seek in self.seekers if seek)
 
+    def _per_entry(self, name: str) -> np.ndarray:
+        values = np.array([getattr(role, name) for role in self.roles], int)
+        return np.repeat(values, [role.size for role in self.roles])
+
+    def scale(self, point: Array) -> Array:
+        """The steps of a period suit its default. A shorter one shifts the phase sooner."""
+        xp, is_period = (
+            namespace(self.loss.space, self.usual, point),
+            self._per_entry("is_period") > 0,
+        )
+        if not is_period.any():
+            return np.ones((), point.dtype)
+        values = xp.where(is_period, self.loss.space.flat(point), 1)
+        return values / xp.where(is_period, self.usual, 1)
+
+    def __call__(self, point: Array) -> tuple[Array, Array]:
+        space, rows = self.loss.space, take(self.loss.space, np.newaxis)
+        xp, now, residuals = (
+            namespace(space, self.usual, point),
+            space.flat(point),
+            self._residuals(point),
+        )
+        usual = xp.clip(xp.where(xp.isnan(self.usual), now, self.usual), space.low, space.high)
+
+        def points(values: Array) -> Array:
+            return rows.coordinates(xp.clip(values, rows.low, rows.high)).astype(now.dtype)
+
+        clues, multiples = [self._afresh(now, usual, residuals)], []
+        for i, seek in enumerate(self.seekers):
+            if seek is not None:
+                clues.append(self._restarts(i, seek, now, usual, residuals))
+                multiples += [now * self._multiplier(i, factor) for factor in seek.factors]
+        if multiples:
+            moved = points(xp.stack(multiples))
+            losses = on_host(self.loss.at(xp.concatenate([point[None], moved])))
+            differs = (
+                xp.abs((moved - point[None]) * self._per_entry("is_period")[None]).max(axis=1) > 0
+            )
+            clues.append(
+                Clues(xp.stack(multiples), differs * (losses[0] + _PROMISING - losses[1:]))
+            )
+        values, evidence = (
+            xp.concatenate([a.astype(now.dtype) for a in part]) for part in zip(*clues, strict=True)
+        )
+        return points(values), xp.nan_to_num(evidence, neginf=0)
+
     def _residuals(self, point: Array) -> Array:
-        """What the fit leaves of each value, in units of its noise."""
+        """What the fit leaves of each value, in units of its noise; followed by zeros."""
         objective, eager = self.loss.objective, isinstance(self.loss, EagerLoss) and is_eager()
         prior = (Tiled if eager else Prior)(objective.model, self.loss.space.params(point))
         factor, weights, *_ = state_of(prior, objective.data)
-        solved, variance, sites = on_host(
-            (factor.solved_residual(prior, weights), factor.variance, factor.sites)
-        )
+        parts = factor.solved_residual(prior, weights), factor.variance, factor.sites
+        solved, variance, sites = on_host(parts)
         residuals = solved * floored_noise(variance, sites.finite_noise) ** 0.5
         return pad_rows(residuals, capacity(len(residuals)))
 
-    def __call__(self, point: Array) -> tuple[Array, Array]:
-        space, now = self.loss.space, self.loss.space.flat(point)
-        xp, sizes = namespace(space, self.usual, point), [int(np.prod(s)) for s, _ in space.leaves]
-        leaf, term = np.repeat(range(len(sizes)), sizes), np.repeat(self.terms, sizes)
-        is_own = xp.isnan(self.usual)
-        usual = xp.clip(xp.where(is_own, now, self.usual), space.low, space.high)
-
-        # From the user's start, a scale may get stuck so far out that its gradient vanishes.
-        is_far = space.log & (xp.abs(space.unit * (point - space.coordinates(usual))) > _FAR)
-        is_warm = (~is_own & (usual != space.start)).any()
-        values, evidence = [usual[None]], [(is_warm & is_far.any())[None]]
-
-        cycles = [
-            t for t, seek in zip(self.terms, self.seekers, strict=True) if seek and seek.factors
-        ]
-        quieter = xp.clip(_NOISE_LEFT * now, usual * np.exp(-_FAR), usual)
-        residuals = self._residuals(point) if any(self.seekers) else None
-        for i, seek in enumerate(self.seekers):
-            if seek is not None:
-                clues = seek(residuals, now[leaf == i])
-                # A trend that has stood in for a cycle must give it up.
-                restarted = (term == self.terms[i]) | (bool(seek.factors) & ~np.isin(term, cycles))
-                base = xp.where(term == -1, quieter, xp.where(restarted, usual, now))
-                place = np.clip(np.arange(len(now)) - sum(sizes[:i]), 0, sizes[i] - 1)
-                values.append(xp.where((leaf == i)[None], clues.values[:, place], base[None]))
-                frozen = (space.low == space.high)[leaf == i].all()
-                evidence.append(clues.evidence * ~frozen)
-        rows = take(space, np.newaxis)
-
-        def inside(values: Array) -> Array:
-            return rows.coordinates(xp.clip(values, rows.low, rows.high)).astype(now.dtype)
-
-        # A cycle keeps its detail if its length scale, a share of the period, moves the other way.
-        is_length = np.repeat(self.is_length, sizes)
-        points = [inside(xp.concatenate(values))]
-        if multiples := [
-            now
-            * np.where(
-                leaf == i, factor, np.where(is_length & (term == self.terms[i]), 1 / factor, 1)
-            )
-            for i, seek in enumerate(self.seekers)
-            for factor in (seek.factors if seek else ())
-        ]:
-            points.append(inside(xp.stack(multiples)))
-            losses = on_host(self.loss.at(xp.concatenate([point[None], points[-1]])))
-            moved = xp.abs(points[-1] - point[None]).max(axis=1) > 1
-            evidence.append(moved * (losses[0] + _PROMISING - losses[1:]))
-        return xp.concatenate(points), xp.nan_to_num(
-            xp.concatenate(evidence).astype(now.dtype), neginf=0
+    def _afresh(self, now: Array, usual: Array, residuals: Array) -> Clues:
+        """The default start with more noise, if the fit has collapsed."""
+        xp, space, is_noise = (
+            namespace(now, usual, residuals),
+            self.loss.space,
+            self._per_entry("is_noise") > 0,
         )
+        is_free = ~xp.isnan(self.usual) & (space.low < space.high)
+        is_far = space.log & ((now * _FAR < usual) | (now > _FAR * usual))
+        is_stuck = (is_free & (usual != space.start)).any() & (is_free & is_far).any()
+        # The residuals' mean square is the noise's share of the leave-one-out errors' variance.
+        share = residuals @ residuals / on_host(self.loss.objective.data.valid).sum()
+        is_rough = (share < _SMALL_SHARE) & (
+            is_free & is_noise & (now > _SMALL_SHARE * share * usual)
+        ).any()
+        return Clues(
+            xp.where(is_noise, _MORE_NOISE * usual, usual)[None], (is_stuck | is_rough)[None]
+        )
+
+    def _leaf(self, i: int) -> np.ndarray:
+        """Booleans, (P,), for the entries of one leaf."""
+        return np.repeat(np.arange(len(self.roles)) == i, [role.size for role in self.roles])
+
+    def _restarts(self, i: int, seek: Seeker, now: Array, usual: Array, residuals: Array) -> Clues:
+        xp, own, term = namespace(now, usual, residuals), self._leaf(i), self._per_entry("term")
+        restarted = term == self.roles[i].term
+        quieter = xp.clip(_NOISE_LEFT * now, usual / _FAR, usual)
+        rest = xp.where(self._per_entry("is_noise") > 0, quieter, xp.where(restarted, usual, now))
+        values, evidence = seek(residuals, now[own])
+        is_free = (self.loss.space.low < self.loss.space.high)[own].any()
+        return Clues(
+            xp.where(own[None], values[:, own.cumsum() - 1], rest[None]), evidence * is_free
+        )
+
+    def _multiplier(self, i: int, factor: float) -> np.ndarray:
+        """A cycle keeps its detail if its length scale, a share of the period, moves the other way."""
+        beside = self._per_entry("is_length") * (self._per_entry("term") == self.roles[i].term)
+        return (float(factor) ** (self._leaf(i) - beside)).astype(self.usual.dtype)
 
 
 def _usual(parameter: Parameter) -> Array | float:

@@ -43,11 +43,11 @@ class WeakPriors:
     @staticmethod
     def of(parameters: list[Parameter], varied: Varied, wanted: Array, dtype: Any) -> "WeakPriors":
         """Those of the leaves `parameters`, on the entries that are `wanted`, (Q,)."""
-        xp, priors = namespace(parameters), [p.prior or _UNUSED for p in parameters]
+        priors = [parameter.prior or _UNUSED for parameter in parameters]
 
         def flat(values: list[Any]) -> Array:
             pairs = zip(values, parameters, strict=True)
-            return varied.chosen([xp.broadcast_to(v, np.shape(p.start)) for v, p in pairs])
+            return varied.chosen([v + 0 * p.start for v, p in pairs])
 
         centre, scale, tail = (
             flat([getattr(prior, name) for prior in priors]).astype(dtype)

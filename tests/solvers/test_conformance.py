@@ -13,7 +13,10 @@ from scipy.stats import multivariate_normal
 import fvgp_jax as fv
 from fvgp_jax import solvers
 from fvgp_jax.gp import GP
+from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.varied import Varied
+from fvgp_jax.solvers.prepared import Prepared
 from fvgp_jax.solvers.protocol import Sites, Solver
 
 SOLVERS = [fv.Exact(), fv.Vecchia(31)]
@@ -113,6 +116,34 @@ def test_the_answers_of_a_posterior(solver):
     assert np.isnan(np.array(left_out)[:, ~VALID]).all()
     if solver.exact:
         assert_close(fv.covariance(post, NEW), covariance)
+
+
+def test_the_slopes_in_the_parameters(solver):
+    prior, (x, y), known = Prior(fv.Model(), PARAMS), KEPT, KNOWN[VALID]
+
+    @jax.jit
+    def answers(prior, plan, data):
+        state, varied = state_of(prior, Prepared.of(data, plan)), Varied((2, 1, 1, 1))
+        found = state.factor.sensitivity(prior, varied, data.x, state.weights)
+        arguments = prior, varied, data.x, state.weights, found.kept, NEW
+        return found, state.factor.moments_and_slopes(*arguments)
+
+    found, (shift, _, slopes) = answers(prior, solver.plan(prior, X, VALID), DATA.filled())
+    inverse = np.linalg.inv(oracles.noisy_covariance(PARAMS, x, known))
+    weights, changes = (
+        inverse @ (y - 0.2),
+        differences(lambda p: oracles.noisy_covariance(p, x), PARAMS),
+    )
+    expected = differences(lambda p: oracles.posterior(p, x, y, NEW, known)[0], PARAMS).T
+    assert_close(shift + 0.2, oracles.posterior(PARAMS, x, y, NEW, known)[0])
+    assert_close(slopes[:, :5] + slopes[:, 5:], expected, 1e-7)
+    assert_close(found.mean_information[2, 2], inverse.sum())
+    assert_close(found.score, np.eye(5)[2] * weights.sum())
+    assert_close(found.stretch, changes @ weights @ weights, 1e-7)
+    # Solvers may use other estimates of Fisher's information, so only their size is compared.
+    fisher = np.einsum("pij,pji->p", inverse @ changes, inverse @ changes) / 2
+    ratio = np.delete(found.covariance_information.diagonal(), 2) / np.delete(fisher, 2)
+    assert (ratio > 0.3).all() and (ratio < 2).all()
 
 
 @pytest.mark.parametrize("kernel", [None, lambda a, b, h: oracles.matern32(a, b, params_of(h))])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,10 @@ X, Y = oracles.problem(30)
 MODEL, DATA = fv.Model(), fv.Data(X, Y)
 
 
+# Plain maximum likelihood, which the oracle computes. test_priors.py has the default objective.
+fit_plainly = partial(fv.fit, priors=False)
+
+
 def scipy_optimum(log_prior=lambda p: 0, bounds=None):
     def params(u):
         e = np.exp(u)
@@ -32,7 +38,7 @@ def scipy_optimum(log_prior=lambda p: 0, bounds=None):
 
 
 def test_reaches_scipys_optimum():
-    found, (params, best) = fv.fit(MODEL, DATA), scipy_optimum()
+    found, (params, best) = fit_plainly(MODEL, DATA), scipy_optimum()
     assert found.converged and found.status == fv.Status.CONVERGED
     assert found.log_likelihood == pytest.approx(best, abs=1e-4)
     assert_close(flat(found.params), flat(params), 1e-2)
@@ -43,13 +49,13 @@ def test_a_prior_moves_the_optimum_and_is_not_reported():
     def log_prior(params):
         return -50 * (params["variance"] - 0.5) ** 2
 
-    found = fv.fit(MODEL, DATA, log_prior=log_prior, tolerance=1e-9)
+    found = fit_plainly(MODEL, DATA, log_prior=log_prior, tolerance=1e-9)
     assert found.log_likelihood == pytest.approx(scipy_optimum(log_prior)[1], abs=1e-4)
 
 
 @pytest.mark.parametrize("start", [0.05, 0.1, 1.0])
 def test_bounds_bind_and_a_start_on_one_moves(start):
-    found = fv.fit(
+    found = fit_plainly(
         MODEL, DATA, params={"noise_variance": start}, bounds={"noise_variance": (0.05, 1)}
     )
     box = [(None, None)] * 3 + [(np.log(0.05), 0), (None, None)]
@@ -67,7 +73,7 @@ def test_bounds_bind_and_a_start_on_one_moves(start):
     ],
 )
 def test_ways_to_freeze(arguments):
-    found = fv.fit(MODEL, DATA, **arguments)
+    found = fit_plainly(MODEL, DATA, **arguments)
     assert found.params["mean"] == 0.3
     best = scipy_optimum(bounds=[(None, None)] * 4 + [(0.3, 0.3)])[1]
     assert found.log_likelihood == pytest.approx(best, abs=1e-4)
@@ -86,6 +92,7 @@ def test_ways_to_freeze(arguments):
         ({"params": {"lengthscale": [1, 1, 1]}}, r"has shape \(3,\)"),
         ({"params": {"variance": np.nan}}, "Pass finite values"),
         ({"params": {"variance": -1}}, "Start it above zero"),
+        ({"retries": -1}, "retries must be"),
         ({"starts": 0}, "starts must be"),
         ({"tolerance": 0}, "tolerance must be"),
         ({"optimizer": "adam"}, "must come from optax"),
@@ -105,7 +112,7 @@ def test_running_out_of_steps_is_reported_with_the_best_point():
 
 @pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.lbfgs()])
 def test_optax_optimisers(optimizer):
-    found = fv.fit(MODEL, DATA, optimizer=optimizer, max_steps=3000)
+    found = fit_plainly(MODEL, DATA, optimizer=optimizer, max_steps=3000)
     assert found.converged
     assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
 
@@ -123,9 +130,10 @@ def test_a_flat_vector_backs_away_from_failed_factorisations():
 def test_several_starts_escape_a_poor_one():
     poor = {"lengthscale": [0.01, 0.01]}
     best = scipy_optimum()[1]
-    assert fv.fit(MODEL, DATA, params={"lengthscale": [1e-4, 1e-4]}).log_likelihood < best - 10
+    stuck = fit_plainly(MODEL, DATA, params={"lengthscale": [1e-4, 1e-4]}, retries=0)
+    assert stuck.log_likelihood < best - 10
     for starts in (8, [{"lengthscale": [1e-4, 1e-4]}, {"lengthscale": [1, 1]}]):
-        found = fv.fit(MODEL, DATA, params=poor, starts=starts)
+        found = fit_plainly(MODEL, DATA, params=poor, starts=starts, retries=0)
         assert found.log_likelihood == pytest.approx(best, abs=1e-3)
 
 
@@ -134,7 +142,7 @@ def test_several_starts_escape_a_poor_one():
 def test_units_and_offsets_change_no_prediction(mean, scale, offset):
     def predictions(a, b):
         model, data = fv.Model(mean=mean), fv.Data(X * [a, 1] + [b, 0], a * Y + b)
-        post = fv.condition(model, fv.fit(model, data).params, data)
+        post = fv.condition(model, fv.fit(model, data), data)
         got = fv.predict(post, (X[:5] + 0.1) * [a, 1] + [b, 0])
         return np.r_[(got.mean - b) / a, got.std / a]
 
@@ -147,7 +155,7 @@ def test_units_and_offsets_change_no_prediction(mean, scale, offset):
 def test_degenerate_data(x, y):
     data = fv.Data(x, y)
     assert np.isfinite(flat(fv.default_bounds(MODEL, data))).all()
-    post = fv.condition(MODEL, fv.fit(MODEL, data).params, data)
+    post = fv.condition(MODEL, fv.fit(MODEL, data), data)
     assert fv.predict(post, [0.5, 0.5]).mean == pytest.approx(5)
 
 
@@ -207,7 +215,7 @@ def test_gradient_through_a_fit_with_a_frozen_and_a_bound_parameter():
             "fixed": {"mean": inputs[1]},
             "bounds": {"noise_variance": fv.Bounds(inputs[2], 1)},
         }
-        found = fv.fit(*problem(inputs), **options, tolerance=1e-12)
+        found = fit_plainly(*problem(inputs), **options, tolerance=1e-12)
         values = jnp.r_[found.params["lengthscale"], found.params["variance"], found.log_likelihood]
         return values, values
 
@@ -232,7 +240,7 @@ def test_a_stiff_direction_is_not_taken_for_rounding_noise():
     x, y, _ = oracles.periodic_series(1)
     start = {"variance": 0.4675, "lengthscale": 0.9367, "period": 3.69388, "noise_variance": 0.0234}
     model = fv.Model(lambda *args: fv.kernels.periodic(*args), fv.means.zero)  # without defaults
-    found = fv.fit(model, fv.Data(x, y), params=start)
+    found = fit_plainly(model, fv.Data(x, y), params=start)
     assert found.converged and found.log_likelihood > 11.824
 
 
@@ -243,13 +251,15 @@ def test_a_start_in_a_list_is_read_as_params_would_be():
     far = {"period": [0.875]}  # an alias of 7 that lies outside the default bounds
     assert fv.default_bounds(model, data)["period"].low > 0.6
     for start in (far, {"period": [7 / 15]}):
-        alone = fv.fit(model, data, params=start)
+        alone = fv.fit(model, data, params=start, retries=0)
         for starts in ([start], [{"period": [300.0]}, start]):
-            assert_close(flat(fv.fit(model, data, starts=starts).params), flat(alone.params))
+            assert_close(
+                flat(fv.fit(model, data, starts=starts, retries=0).params), flat(alone.params)
+            )
     shared = fv.fit(MODEL, DATA, params={"lengthscale": 0.3})
     assert_close(flat(fv.fit(MODEL, DATA, starts=[{"lengthscale": 0.3}])), flat(shared))
     mixed = [{"lengthscale": 0.3}, {"lengthscale": [0.3, 0.3]}]
-    found = fv.fit(MODEL, DATA, starts=mixed)
+    found = fit_plainly(MODEL, DATA, starts=mixed)
     assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
     many = fv.fit_many(MODEL, [DATA], starts=[{"lengthscale": 1e-9}, {"lengthscale": 0.3}])
     assert_close(many.log_likelihood[0], shared.log_likelihood, 1e-5)
