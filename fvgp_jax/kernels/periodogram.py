@@ -69,7 +69,7 @@ class Sampling(NamedTuple):
         )
 
     def without(self, basis: Array, y: Array) -> Array:
-        """The residual of each series, (T, N), after least squares on the rows of `basis`, (B, N)."""
+        """What least squares on the rows of `basis`, (B, N), leaves of each series, (T, N)."""
         xp, basis = namespace(basis, y), basis[None] * self.series[:, None]
         spectrum, axes = xp.linalg.eigh(basis @ basis.mT)  # which compiles faster than a solve
         basis = axes.mT @ basis / xp.sqrt(xp.abs(spectrum) + _RIDGE)[:, :, None]
@@ -92,7 +92,7 @@ class Sampling(NamedTuple):
         return self.without(namespace(self, y).cos(np.pi * turns * self.position[None]), y)
 
     def power(self, y: Array) -> Array:
-        """The share of the variance of the series, (T, N), that a sine of each frequency explains."""
+        """The share of the variance of the series, (T, N), that each frequency explains, (F,)."""
         xp, count = namespace(self, y), self.window[:, :1].real
         signal = _transform(self.position, y)[:, : len(self.allowed)]
         explained = count * xp.abs(signal) ** 2 - (signal**2 * self.window.conj()).real

@@ -115,15 +115,15 @@ class BestOf:
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
             )
 
-        xp, dtype = jax.numpy if traced else np, limits.lower.dtype
-        zero, proposals = (
-            xp.zeros((), np.int32),
-            xp.zeros((propose.count if propose else 1, len(limits.lower)), dtype),
+        # Scalars are entries of arrays, since JAX's constant ones belong to no mesh.
+        xp, count = jax.numpy if traced else np, propose.count if propose else 1
+        proposals, counts = (
+            xp.zeros((count, len(limits.lower)), limits.lower.dtype),
+            xp.zeros(4, np.int32),
         )
-        nothing = Outcome(
-            proposals[0], xp.full((), np.inf, dtype), zero + Status.FAILED.array, zero
-        )
-        first = _Progress(nothing, proposals, xp.zeros(len(proposals), dtype), *[zero] * 4)
+        evidence = proposals.sum(axis=1)
+        nothing = Outcome(proposals[0], evidence[0] + np.inf, counts[0], counts[0])
+        first = _Progress(nothing, proposals, evidence, *counts)
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)

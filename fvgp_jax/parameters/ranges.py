@@ -38,7 +38,7 @@ class Hyperprior:
 
 
 class Clues(NamedTuple):
-    """K other values of a parameter that are worth a search, (K, ...), if their `evidence` is > 0."""
+    """K other values, (K, ...). Those whose `evidence`, (K,), is above zero are worth a search."""
 
     values: Array
     evidence: Array

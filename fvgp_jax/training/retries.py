@@ -20,8 +20,8 @@ from fvgp_jax.solvers.gaussian import floored_noise
 RETRIES = 10
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
 _FAR = 1e3  # the factor from the default start at which a scale's gradient may have vanished
-# A fit may have taken noise for a rough signal if the noise is under this share of its leave-one-out
-# errors' variance, and that is over this share of the default noise. The retry has more noise.
+# A fit may have taken noise for a rough signal if the noise is under this share of the variance of
+# its leave-one-out errors, and that is over this share of the default noise. The retry has more.
 _SMALL_SHARE, _MORE_NOISE = 0.1, 3.0
 _PROMISING = 3.0  # nats that a multiple of a period may lose at first, before the rest is refitted
 
@@ -161,7 +161,7 @@ class Retries:
         )
 
     def _multiplier(self, i: int, factor: float) -> np.ndarray:
-        """A cycle keeps its detail if its length scale, a share of the period, moves the other way."""
+        """A cycle keeps its detail if its length scale moves against its period."""
         beside = self._per_entry("is_length") * (self._per_entry("term") == self.roles[i].term)
         return (float(factor) ** (self._leaf(i) - beside)).astype(self.usual.dtype)
 
