@@ -25,7 +25,7 @@ def fvgp_jax(x, y, x_test, kind, neighbors):
     def call():
         data = fv.Data(x, y)
         found = fv.fit(model, data, params=params, tolerance=1e-2)
-        post = fv.condition(model, found.params, data)
+        post = fv.condition(model, found, data)
         return np.array(fv.predict(post, x_test, with_noise=True)), float(found.log_likelihood)
 
     seconds, (prediction, likelihood) = once(call)

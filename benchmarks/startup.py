@@ -23,7 +23,7 @@ def fvgp_jax():
     def fit_and_predict(x, y):
         model, data = fv.Model(), fv.Data(x, y)
         found = fv.fit(model, data)
-        np.asarray(fv.predict(fv.condition(model, found.params, data), x[:20] + 0.01))
+        np.asarray(fv.predict(fv.condition(model, found, data), x[:20] + 0.01))
         return float(found.log_likelihood)
 
     return fit_and_predict

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree
+from fvgp_jax._base.placement import replicated
 
 T = TypeVar("T")
 
@@ -43,3 +44,21 @@ def call_host(function: Callable[..., Array], result: jax.ShapeDtypeStruct, *arg
     spec = jax.ShapeDtypeStruct((*result.shape, 2), np.uint32) if as_bits else result
     value = jax.pure_callback(callback, spec, *sent, vmap_method="sequential")
     return cast(value, np.float64) if as_bits else value
+
+
+def gathering_batches(function: Callable[[], T]) -> T:
+    """`function()`, which is not differentiated. Under vmap each device gets the whole batch, if a
+    mesh's explicit axes would make its sharding a type, which loops and gathers cannot follow.
+    """
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return function()
+    closed, values = hoist(function)
+    call = jax.custom_batching.custom_vmap(closed)
+
+    @call.def_vmap
+    def for_batch(count: int, batched: PyTree, values: list[Array]) -> tuple[T, PyTree]:
+        axes = [0 if own else None for own in batched[0]]
+        result = jax.vmap(closed, (axes,))(replicated(values))
+        return result, jax.tree.map(lambda _: True, result)
+
+    return call(jax.lax.stop_gradient(values))

@@ -6,6 +6,7 @@ the plain variance at the fitted values is too small by as much again (Harville 
 """
 
 from dataclasses import field, replace
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ class Allowance:
 
     varied: Varied = field(metadata=STATIC)
     x: Array
-    kept: Array | None
+    kept: Any
     root: Array
     inflation: Array
 

@@ -39,7 +39,7 @@ class FinerScales:
 
     def __call__(self, residuals: Array, value: Array) -> Clues:
         xp, (size, width) = namespace(self, residuals, value), self.x.shape
-        x, valid = xp.asarray(self.x), self.series.any(axis=0)
+        x, valid = xp.asarray(self.x), xp.any(self.series, axis=0)
         group = xp.where(valid, self.series.argmax(axis=0), len(self.series))
         keys = x.T if width == 1 else xp.vstack([x.T, _z_order(x, valid)[None]])
         orders = xp.lexsort([keys, xp.broadcast_to(group, keys.shape)])
@@ -48,7 +48,7 @@ class FinerScales:
         residuals = xp.clip(residuals / std, -_CLIP, _CLIP)
         score, window = _most_correlated(residuals[orders], valid.sum())
 
-        def pairs(near: Array, far: Array) -> tuple[Array, Array]:
+        def pairs(near: Array, far: Array) -> Array:
             """The differences of two sets of rows; 0 unless they are valid and of one series."""
             return (x[far] - x[near]) * (valid[near] & (group[far] == group[near]))[..., None]
 
@@ -57,7 +57,7 @@ class FinerScales:
             typical = _median_above_zero(xp.abs(pairs(orders[i], far)))
             return xp.where(typical < np.inf, _LENGTH * self.reach * typical, value)
 
-        best = score[:width].argmax()
+        best = xp.argmax(score[:width])
         values = [xp.where(xp.arange(width) == best, lengths(best), value)]
         evidence = [score[best] - math.sqrt(_SIGNIFICANT**2 + 2 * math.log(width))]
         if width > 1:

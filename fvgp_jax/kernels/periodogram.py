@@ -139,15 +139,14 @@ class Sampling(NamedTuple):
     def strongest(self, y: Array, rank: int) -> Array:
         """The period of the `rank`-th cycle in the values, (N,), or of the last significant one."""
         y = self.detrended(y)
+        first: tuple[Array, Array] = y, np.zeros((), np.int32)
 
         def find(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             peak, evidence = self.best(found[0], self.strength(self.power(found[0])))
             peak = select((evidence > 0) | (i == 0), peak.astype(np.int32), found[1])
             return self.without_cycle(found[0], peak, _HARMONICS) if rank else y, peak
 
-        return self.period(
-            repeat(range(rank + 1), find, (y, np.int32(0)), traced=is_traced(self, y))[1]
-        )
+        return self.period(repeat(range(rank + 1), find, first, traced=is_traced(self, y))[1])
 
     def suggestions(self, residuals: Array, y: Array, period: Array) -> tuple[Array, Array]:
         """The six periods of `OtherPeriods` and their evidence; none for `period` or a repeat."""

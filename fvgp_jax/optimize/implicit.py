@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced
-from fvgp_jax._base.closures import hoist
+from fvgp_jax._base.closures import gathering_batches, hoist
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax.optimize.loss import Loss
@@ -40,7 +40,8 @@ def _solve_traced(
 ) -> Outcome:
     closed, values = hoist(loss, loss.space.lower)
     constants, space, box, args = jax.lax.stop_gradient((values, loss.space, limits, args))
-    outcome = method(_Detached(jax.tree_util.Partial(closed, constants), space), box, *args)
+    detached = _Detached(jax.tree_util.Partial(closed, constants), space)
+    outcome = gathering_batches(partial(method, detached, box, *args))
     inputs = values, limits.lower, limits.upper
     point, value = _attached(closed, inputs, outcome.point, outcome.loss)
     return outcome._replace(point=point, loss=value)

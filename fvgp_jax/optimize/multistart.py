@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
@@ -115,15 +114,10 @@ class BestOf:
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
             )
 
-        # Scalars are entries of arrays, since JAX's constant ones belong to no mesh.
-        xp, count = jax.numpy if traced else np, propose.count if propose else 1
-        proposals, counts = (
-            xp.zeros((count, len(limits.lower)), limits.lower.dtype),
-            xp.zeros(4, np.int32),
-        )
-        evidence = proposals.sum(axis=1)
-        nothing = Outcome(proposals[0], evidence[0] + np.inf, counts[0], counts[0])
-        first = _Progress(nothing, proposals, evidence, *counts)
+        dtype, zero = limits.lower.dtype, np.zeros((), np.int32)
+        proposals = np.zeros((propose.count if propose else 1, len(limits.lower)), dtype)
+        nothing = Outcome(proposals[0], np.full((), np.inf, dtype), Status.FAILED.array, zero)
+        first = _Progress(nothing, proposals, proposals.sum(axis=1), *[zero] * 4)
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)

@@ -67,7 +67,8 @@ class Parameter:
     `log` allows log space where the range is above zero. It is False for a location, such
     as a mean, whose sign depends on where the user's zero is. Without a `prior`, all of the
     range is equally likely. `seek` suggests where to search
-    again. `usual` is the default start, if the user gave another.
+    again. `usual` is the default start, if the user gave another. `is_own` marks one that
+    no piece has a default for.
     """
 
     start: Array | float
@@ -78,6 +79,7 @@ class Parameter:
     prior: Hyperprior | None = None
     seek: Seeker | None = None
     usual: Array | None = None
+    is_own: bool = field(default=False, metadata=STATIC)
 
     @staticmethod
     def positive(

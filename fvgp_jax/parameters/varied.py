@@ -1,6 +1,6 @@
 """The parameters that are few enough to have a joint uncertainty: all but a network's weights."""
 
-import collections
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from fvgp_jax._base.arrays import Array, PyTree, namespace
 from fvgp_jax.parameters.ranges import is_parameter
 from fvgp_jax.parameters.trees import Params
 
-_MOST_OWN = 100  # numbers without a prior under one name; more are taken for weights
+_MOST_OWN = 100  # numbers without a default; more are taken for weights
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,13 @@ class Varied:
 
     @staticmethod
     def of(parameters: PyTree) -> "Varied":
-        """A network is a branch of the params with a matrix, or many numbers, of the user's."""
-        is_named, weights = isinstance(parameters, dict), collections.Counter[object]()
-        leaves = [
-            (path[:is_named], leaf.prior is None, np.shape(leaf.start))
-            for path, leaf in jax.tree.leaves_with_path(parameters, is_parameter)
-        ]
-        for branch, is_own, shape in leaves:
-            weights[branch] += is_own * (int(np.prod(shape)) + _MOST_OWN * (len(shape) > 1))
+        """Of the leaves without a default, only scalars count if they hold a matrix or many numbers."""
+        leaves = jax.tree.leaves(parameters, is_parameter)
+        own = [np.shape(leaf.start) for leaf in leaves if leaf.is_own]
+        is_network = any(len(shape) > 1 for shape in own) or sum(map(math.prod, own)) > _MOST_OWN
+        known = (is_network and leaf.is_own and np.ndim(leaf.start) > 0 for leaf in leaves)
         return Varied(
-            tuple(
-                0 if is_own and weights[branch] > _MOST_OWN else int(np.prod(shape))
-                for branch, is_own, shape in leaves
-            )
+            tuple(0 if k else np.size(p.start) for k, p in zip(known, leaves, strict=True))
         )
 
     @staticmethod
@@ -62,7 +56,10 @@ class Varied:
     def moved(self, params: Params, change: Array) -> Params:
         """The params with `change`, (Q,), added. A derivative in it does not touch the others."""
         leaves, structure = jax.tree.flatten(params)
-        return structure.unflatten(
-            leaf + part.reshape(leaf.shape).astype(leaf.dtype) if part.size else leaf
-            for leaf, part in zip(leaves, self.split(change), strict=True)
+        return jax.tree.unflatten(
+            structure,
+            [
+                leaf + part.reshape(leaf.shape).astype(leaf.dtype) if part.size else leaf
+                for leaf, part in zip(leaves, self.split(change), strict=True)
+            ],
         )

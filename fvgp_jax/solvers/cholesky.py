@@ -129,7 +129,7 @@ class Cholesky(Factor):
         varied: Varied,
         x: Array,
         weights: Array,
-        kept: Array,
+        kept: Any,
         new: Array,
         term: Prior | None = None,
     ) -> tuple[Array, Array, Array]:

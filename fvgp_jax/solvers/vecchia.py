@@ -223,12 +223,12 @@ class Nearby(Factor):
         new: Array,
         term: Prior | None = None,
     ) -> tuple[Array, Array, Array]:
-        def one(numbers: Array, row: Array) -> tuple[Array, ...]:
+        def one(numbers: Array, row: Array) -> tuple[Array, Array, Array]:
             (near, residual), rows = self._near(prior, weights, numbers), _gathered(x, numbers)
             own = near.absorb(residual)[0]
             solved = near.sensitivity(prior, varied, rows, own).kept
             answers = near.moments_and_slopes(prior, varied, rows, own, solved, row[None], term)
-            return tuple(answer[0] for answer in answers)
+            return jax.tree.map(lambda answer: answer[0], answers)
 
         return self._krige(prior, one, prior.points(new), new)
 

@@ -115,7 +115,7 @@ def _without_default(start: Array, bounds: Any) -> Parameter:
     # The sizes of a network's single weights say nothing about how far they should move.
     like_weights = (start < 0).any() & (start.size > 1) & (bounds is None)
     step = xp.where(like_weights | (start == 0), 1, xp.abs(start))
-    return Parameter(start, -np.inf, np.inf, step, log=True)
+    return Parameter(start, -np.inf, np.inf, step, log=True, is_own=True)
 
 
 def _restarted(default: Parameter, start: Array, path: str) -> Parameter:

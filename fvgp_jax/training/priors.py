@@ -76,7 +76,9 @@ def within_supports(parameters: PyTree, distributions: list[Any]) -> PyTree:
         return bounded(old, Bounds(low, high), False, path_name("", path))
 
     leaves, structure = jax.tree.flatten_with_path(parameters, is_parameter)
-    return structure.unflatten(cut(*leaf, d) for leaf, d in zip(leaves, distributions, strict=True))
+    return jax.tree.unflatten(
+        structure, [cut(*p, d) for p, d in zip(leaves, distributions, strict=True)]
+    )
 
 
 @pytree

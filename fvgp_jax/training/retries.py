@@ -167,6 +167,6 @@ class Retries:
 
 
 def _usual(parameter: Parameter) -> Array | float:
-    if parameter.usual is not None:
-        return parameter.usual
-    return parameter.start if parameter.prior or parameter.seek else np.nan
+    if parameter.is_own:
+        return np.nan
+    return parameter.start if parameter.usual is None else parameter.usual

@@ -85,11 +85,9 @@ class WeakPriors:
 
     def _rate(self, values: Array) -> Array:
         """The derivative of z in the values."""
-        floor = _TINY * self.centre
-        xp = namespace(self, values)
-        return xp.where(
-            self.is_scale, (values > floor) / xp.maximum(values, abs(floor) + ~self.is_scale), 1
-        )
+        xp, floor = namespace(self, values), _TINY * self.centre
+        safe = xp.where(self.is_scale, xp.maximum(values, floor), 1)
+        return (~self.is_scale | (values > floor)) / safe
 
     def log_density(self, values: Array) -> Array:
         """Of z, up to a constant, at the entries' natural values, (Q,)."""
