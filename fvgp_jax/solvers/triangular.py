@@ -62,10 +62,9 @@ def inverse(upper: Array) -> Array:
 
 def inverse_root(precision: Array) -> Array:
     """R with R Rᵀ = precision⁻¹, for a small matrix, (Q, Q), that may be singular to rounding."""
-    ridge = 1 + _RIDGE * np.finfo(precision.dtype).eps
-    return inverse(
-        cholesky(precision * np.where(np.eye(len(precision)), ridge, 1).astype(precision.dtype))
-    )
+    identity = np.eye(len(precision), dtype=precision.dtype)
+    upper = cholesky(precision * (1 + _RIDGE * np.finfo(precision.dtype).eps * identity))
+    return whiten(upper, identity + 0 * upper)  # under vmap, both sides need the same sharding
 
 
 def with_diagonal(matrix: Array, diagonal: Array) -> Array:
