@@ -4,6 +4,7 @@ Medians of three runs, or one if it is long.
 """
 
 import statistics
+from functools import partial
 
 import numpy as np
 
@@ -17,12 +18,12 @@ def importing():
     return {"seconds": once(lambda: __import__("fvgp_jax"))[0]}
 
 
-def fvgp_jax():
+def fvgp_jax(priors=True):
     import fvgp_jax as fv
 
     def fit_and_predict(x, y):
         model, data = fv.Model(), fv.Data(x, y)
-        found = fv.fit(model, data)
+        found = fv.fit(model, data, priors=priors)
         np.asarray(fv.predict(fv.condition(model, found, data), x[:20] + 0.01))
         return float(found.log_likelihood)
 
@@ -86,7 +87,8 @@ def main():
         ours = median(fits, fvgp_jax, sizes)
         both = (median(fits, peer, sizes, threads=threads) for threads in (1, None))
         theirs = min(both, key=lambda result: result["seconds"])
-        assert (ours["likelihoods"] > theirs["likelihoods"] - 0.01).all()
+        plain = isolated(fits, partial(fvgp_jax, priors=False), sizes)  # the peers' objective
+        assert (plain["likelihoods"] > theirs["likelihoods"] - 0.01).all()
         mine, its = ours["seconds"], theirs["seconds"]
         row(name, digits(mine), peer.__name__, digits(its), f"{its / mine:.2f}x")
 

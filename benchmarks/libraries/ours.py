@@ -87,7 +87,8 @@ class Functions:
 
     def fit(self):
         def likelihood(theta, data):
-            return self.fv.fit(self.model, data, params=self.params(theta)).log_likelihood
+            start = self.params(theta)  # the peers have no priors either
+            return self.fv.fit(self.model, data, params=start, priors=False).log_likelihood
 
         return self.timed(likelihood, self.problem.theta, self.data)
 

@@ -22,7 +22,7 @@ class Varied:
 
     @staticmethod
     def of(parameters: PyTree) -> "Varied":
-        """Of the leaves without a default, only scalars count if they hold a matrix or many numbers."""
+        """If the user's own leaves hold a matrix or many numbers, only their scalars count."""
         leaves = jax.tree.leaves(parameters, is_parameter)
         own = [np.shape(leaf.start) for leaf in leaves if leaf.is_own]
         is_network = any(len(shape) > 1 for shape in own) or sum(map(math.prod, own)) > _MOST_OWN
