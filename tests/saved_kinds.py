@@ -94,7 +94,7 @@ def answers(saved):
         **{n: fv.predict(saved[n], NEW) for n in ("vecchia", "prepared", "own", "single")},
         "times": fv.predict(saved["times"], later),
         "batch": jax.vmap(lambda post: fv.predict(post, NEW))(saved["batch"]),
-        "fits": saved["fits"],
+        "fits": saved["fits"][:6],  # the fields that every version has
         "mixture": (mixture.sf(0), mixture.variance),
         "vectors": (vectors.mean, vectors.covariance),
         "distribution": saved["distribution"].quantile(0.3),

@@ -114,7 +114,7 @@ def test_a_fit_in_the_wrong_place_is_named():
     model, data = fv.Model(), fv.Data(X, Y)
     found = fv.fit(model, data)
     with pytest.raises(TypeError, match=r"Pass its \.params"):
-        fv.condition(model, found, data)
+        fv.log_likelihood(model, found, data)
     for call in (lambda: fv.predict(found, X), lambda: fv.leave_one_out(found)):
         with pytest.raises(TypeError, match="must come from condition"):
             call()

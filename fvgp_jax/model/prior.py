@@ -124,7 +124,7 @@ class Prior:
 
         still = jnp.zeros((2, sum(varied.sizes)), new.dtype)
         slopes, cross = jax.vmap(partial(jax.grad(of_row, has_aux=True), still))(
-            jnp.asarray(new)[:, None], own
+            new[:, None], own
         )
         return cross, self.variance(self.points(new)), slopes.reshape(len(new), still.size)
 

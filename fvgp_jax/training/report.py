@@ -34,7 +34,7 @@ _ON_BOUND = 1e-6  # the distance from a bound, in steps of the search, that coun
 _LEAST_CURVATURE = 1e-6  # so that a flat or concave direction gets a huge error, and not NaN
 # Standard errors beyond these say nothing: a factor of e³ = 20 in log space, else so many steps.
 _VAGUE_LOG, _VAGUE_STEPS = 3, 300
-_PRIOR_SHARE = 0.8  # nor does one that is this much of the prior's own
+_LEAST_SHARE = 0.1  # of the prior's curvature, below which the likelihood's has no say
 
 _MEAN_AND_NOISE_UNITS = {
     "mean": Unit.PER_OUTPUT,
@@ -118,16 +118,16 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         "",
     ).astype(object)
     free, origin, errors = notes == "", 0 * space.start, np.full(len(notes), np.nan)
-    curvature, widest = hessian(loss, limits, origin), np.full(len(notes), np.inf)
+    curvature, vague = hessian(loss, limits, origin), np.zeros(len(notes), bool)
     if log_prior is None and found.log_posterior != found.log_likelihood:
         varied = Varied.of_spread(found.prior_spread).indices(found.params)
         root = (np.hstack(found.prior_spread) / space.slope(origin)[None, varied])[:, free[varied]]
-        covariance, varied = root.T @ root, varied[free[varied]]
-        curvature[np.ix_(varied, varied)] += np.linalg.inv(covariance)
-        widest[varied] = _PRIOR_SHARE * covariance.diagonal() ** 0.5
+        precision, varied = np.linalg.inv(root.T @ root), varied[free[varied]]
+        vague[varied] = curvature.diagonal()[varied] < _LEAST_SHARE * precision.diagonal()
+        curvature[np.ix_(varied, varied)] += precision
     spectrum, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
     errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, _LEAST_CURVATURE)))
-    vague = errors > np.fmin(widest, np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS))
+    vague |= errors > np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS)
     notes[vague], errors[vague] = "not determined by the data", np.nan
     entries = _entries(check_problem(model, data), found.params, data)
     numbers = zip(space.start.tolist(), (errors * space.slope(origin)).tolist(), strict=True)

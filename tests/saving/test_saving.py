@@ -65,7 +65,7 @@ def outputs(saved):
         "posterior": fv.predict(saved["posterior"], swapped),
         "outputs": fv.predict(saved["outputs"], [[0.3, 1]]),
         "vecchia": fv.predict(saved["vecchia"], NEW),
-        "plain": [saved[name] for name in ("fit", "samples", "vector")],
+        "plain": [saved["fit"][:6], saved["samples"], saved["vector"]],  # as in every version
         "mixture": (dist.sf(0), dist.mean),
         "gp": (saved["gp"].posterior_mean(NEW)["f(x)"], saved["gp"].variances, saved["gp"].args[3]),
         "fvgp": (saved["fvgp"].posterior_mean([0.3, 1])["f(x)"], saved["fvgp"].output_num),

@@ -122,13 +122,13 @@ def test_the_slopes_in_the_parameters(solver):
     prior, (x, y), known = Prior(fv.Model(), PARAMS), KEPT, KNOWN[VALID]
 
     @jax.jit
-    def answers(prior, plan, data):
+    def answers(prior, plan, data, new):
         state, varied = state_of(prior, Prepared.of(data, plan)), Varied((2, 1, 1, 1))
         found = state.factor.sensitivity(prior, varied, data.x, state.weights)
-        arguments = prior, varied, data.x, state.weights, found.kept, NEW
+        arguments = prior, varied, data.x, state.weights, found.kept, new
         return found, state.factor.moments_and_slopes(*arguments)
 
-    found, (shift, _, slopes) = answers(prior, solver.plan(prior, X, VALID), DATA.filled())
+    found, (shift, _, slopes) = answers(prior, solver.plan(prior, X, VALID), DATA.filled(), NEW)
     inverse = np.linalg.inv(oracles.noisy_covariance(PARAMS, x, known))
     weights, changes = (
         inverse @ (y - 0.2),

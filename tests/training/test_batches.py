@@ -62,14 +62,16 @@ def test_fit_many_loses_no_result_to_a_killed_worker(lone, tmp_path):
     np.testing.assert_allclose(found.log_likelihood, np.tile(lone[:2], 2), atol=1e-4, rtol=0)
 
 
-def test_global_fits_posteriors_and_draws_under_vmap(lone):
+def test_global_fits_posteriors_and_draws_under_vmap():
     def pipeline(key, data):
         found = fv.fit_global(key, MODEL, data, generations=12)
         post = fv.condition(MODEL, found.params, data)
-        return post, fv.predict(post, data.x[:3]).mean, fv.sample(key, post, data.x[:3], 2)
+        answers = fv.predict(post, data.x[:3]).mean, fv.sample(key, post, data.x[:3], 2)
+        return found.log_posterior, post, *answers
 
-    post, mean, draws = jax.jit(jax.vmap(pipeline))(jax.random.split(KEY), BATCH)
-    np.testing.assert_allclose(post.log_likelihood, lone[[0, 3]], atol=1e-4, rtol=0)
+    best, post, mean, draws = jax.jit(jax.vmap(pipeline))(jax.random.split(KEY), BATCH)
+    alone = [fv.fit(MODEL, MEMBERS[i]).log_posterior for i in (0, 3)]
+    np.testing.assert_allclose(best, alone, atol=1e-4, rtol=0)
     second = jax.device_get(jax.tree.map(lambda a: a[1], post.params))
     assert_close(
         mean[1], oracles.posterior(second, MEMBERS[3].x, MEMBERS[3].y, MEMBERS[3].x[:3])[0]

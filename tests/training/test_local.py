@@ -262,7 +262,7 @@ def test_a_start_in_a_list_is_read_as_params_would_be():
     found = fit_plainly(MODEL, DATA, starts=mixed)
     assert found.log_likelihood == pytest.approx(scipy_optimum()[1], abs=1e-3)
     many = fv.fit_many(MODEL, [DATA], starts=[{"lengthscale": 1e-9}, {"lengthscale": 0.3}])
-    assert_close(many.log_likelihood[0], shared.log_likelihood, 1e-5)
+    assert_close(many.log_posterior[0], shared.log_posterior, 1e-5)
     with pytest.raises(ValueError, match="the same shape"):
         fv.fit_many(MODEL, [DATA], starts=mixed)
 

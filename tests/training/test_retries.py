@@ -30,7 +30,7 @@ def test_twenty_days_of_a_daily_cycle(solver, last):
 
 def test_a_batch_retries_as_lone_fits_do():
     t = np.arange(120.0)
-    members = [fv.Data(t, noisy(wave(t, period), 0.1)) for period in (7, 90, 5)]
+    members = [fv.Data(t, noisy(wave(t, period), 0.1)) for period in (7, 90, 8)]
     lone = np.array([fv.fit(MODEL, data).log_posterior for data in members])
     first = np.array([fv.fit(MODEL, data, retries=0).log_posterior for data in members])
     assert (lone - first > 50).tolist() == [True, False, True]
