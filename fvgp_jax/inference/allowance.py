@@ -20,8 +20,9 @@ from fvgp_jax.solvers.triangular import inverse_root
 
 # A fitted trend absorbs the slowest part of the process, so the fit sees too little of that part,
 # and the trend looks surer than it is. Its variance grows by this gain times the share of the
-# residual that it could be mistaken for, up to this share. Both are set by simulation.
-_TREND_GAIN, _MOST_MISTAKEN = 30.0, 0.4
+# residual that it could be mistaken for, up to this share for each of its first two parameters.
+# Both are set by simulation.
+_TREND_GAIN, _MOST_MISTAKEN = 30.0, 0.2
 
 
 @pytree
@@ -45,10 +46,8 @@ class Allowance:
     ) -> "Allowance":
         """For inputs, (N, D), their residual, (N,), and the `prior_spread` of a fit."""
         varied, xp, valid = Varied.of_spread(spread), namespace(weights), factor.sites.valid
-        found, before = (
-            factor.sensitivity(prior, varied, x, weights),
-            xp.hstack(spread).astype(x.dtype),
-        )
+        found = factor.sensitivity(prior, varied, x, weights)
+        before = (xp.hstack(spread) / varied.units(prior.params)[None]).astype(x.dtype)
         information = found.mean_information + found.covariance_information
         identity = xp.eye(len(before), dtype=x.dtype)
         root = before.T @ inverse_root(identity + before @ information @ before.T)  # of Σ
@@ -59,10 +58,12 @@ class Allowance:
         scaled = xp.minimum(xp.sum((found.stretch @ root) ** 2) / (2 * count), 1)
         inflation = xp.exp(scaled * (fitted + 1) / count)
 
-        total = xp.sum(residual**2, where=valid) + np.finfo(x.dtype).tiny ** 0.5
+        total = xp.sum(residual**2, where=valid)
+        total = xp.where(total > 0, total, 1)
         left = factor.sites.finite_noise * factor.solved_residual(prior, weights)
         explained = xp.maximum(1 - left @ left / total, np.finfo(x.dtype).eps)
-        mistaken = xp.minimum(xp.sum((found.trend @ root) ** 2) / total, _MOST_MISTAKEN)
+        most = _MOST_MISTAKEN * xp.minimum(xp.sum(root * (found.mean_information @ root)), 2)
+        mistaken = xp.minimum(xp.sum((found.trend @ root) ** 2) / total, most)
         widened = 1 + _TREND_GAIN * scaled * mistaken * explained**0.5
 
         # With other data than the fit had, the mean's parameters are off their optimum by a step.

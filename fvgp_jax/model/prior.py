@@ -104,28 +104,24 @@ class Prior:
         """What a prediction needs: the covariance, (M, N), and the variance at `new`, (M,)."""
         return self.covariance(new, points), self.variance(new)
 
-    def moved(self, varied: Varied, change: Array) -> "Prior":
-        """The prior after a change, (Q,), of the varied parameters."""
-        return Prior(self.model, varied.moved(self.params, change))
-
     def cross_and_slopes(
         self, varied: Varied, new: Array, x: Array, weights: Array, own: Array
     ) -> tuple[Array, Array, Array]:
-        """`cross` for inputs, and two slopes in the varied parameters side by side, (M, 2 Q).
+        """`cross` for inputs, and two slopes per `varied.units` side by side, (M, 2 Q).
 
         They are those of mean(new), and of k(new, x) weights + noise(new) own, with `own` (M,).
         One pull-back for each row costs no more for many parameters than for one.
         """
 
+        units = varied.units(self.params)
+
         def of_row(changes: Array, row: Array, own: Array) -> tuple[Array, Array]:
-            mean, prior = (self.moved(varied, change) for change in changes)
+            mean, prior = (Prior(self.model, varied.moved(self.params, c * units)) for c in changes)
             cross = prior.covariance(prior.points(row), prior.points(x))[0]
             return mean.mean(row)[0] + cross @ weights + prior.noise(row)[0] * own, cross
 
         still = jnp.zeros((2, sum(varied.sizes)), new.dtype)
-        slopes, cross = jax.vmap(partial(jax.grad(of_row, has_aux=True), still))(
-            new[:, None], own
-        )
+        slopes, cross = jax.vmap(partial(jax.grad(of_row, has_aux=True), still))(new[:, None], own)
         return cross, self.variance(self.points(new)), slopes.reshape(len(new), still.size)
 
 

@@ -53,6 +53,11 @@ class Varied:
         counts = np.array([size > 0 for size in self.sizes], bool)
         return np.flatnonzero(np.repeat(counts, sizes))
 
+    def units(self, params: Params) -> Array:
+        """The sizes of the entries, (Q,), or 1 for a zero. Slopes per unit cannot overflow."""
+        values = self.chosen(jax.tree.leaves(params))
+        return namespace(values).where(values == 0, 1, abs(values))
+
     def moved(self, params: Params, change: Array) -> Params:
         """The params with `change`, (Q,), added. A derivative in it does not touch the others."""
         leaves, structure = jax.tree.flatten(params)

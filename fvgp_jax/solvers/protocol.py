@@ -36,6 +36,8 @@ SystemOf: TypeAlias = Callable[[Prior, PyTree], tuple[Sites, Array]]
 class Sensitivity(NamedTuple):
     """How a Gaussian depends on Q parameters, through D = ∂mean and S = ∂C w, with w = C⁻¹ r.
 
+    As in `Prior.cross_and_slopes`, each parameter counts in units of its own size.
+
     Attributes:
         trend: D, (N, Q).
         mean_information: Dᵀ C⁻¹ D, (Q, Q).

@@ -25,7 +25,7 @@ class _Term(NamedTuple):
 
     @staticmethod
     def at(z: Array, scale: Array | float, tail: Array) -> "_Term":
-        ratio = 1 + z * z / (tail * scale**2)
+        ratio = 1 + (z / scale) ** 2 / tail
         return _Term(tail / 2 * namespace(ratio).log(ratio), 1 / (scale**2 * ratio))
 
 

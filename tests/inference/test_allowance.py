@@ -147,3 +147,10 @@ def test_bands_from_ten_points_cover():
         got = fv.predict(fv.condition(MODEL, fv.fit(MODEL, data), data), x[10:], with_noise=True)
         inside.append(np.abs(got.mean - y[10:]) < 1.96 * got.std)
     assert 0.92 < np.mean(inside) < 0.98
+
+
+@pytest.mark.parametrize("scale", [1e-100, 1e100])
+def test_the_units_of_the_values_do_not_matter(found, scale):
+    data = fv.Data(X, scale * Y)
+    got = fv.predict(fv.condition(MODEL, fv.fit(MODEL, data, tolerance=1e-10), data), NEW).std
+    assert_close(got / scale, fv.predict(fv.condition(MODEL, found, DATA), NEW).std, 1e-5)

@@ -135,10 +135,12 @@ def test_the_slopes_in_the_parameters(solver):
         differences(lambda p: oracles.noisy_covariance(p, x), PARAMS),
     )
     expected = differences(lambda p: oracles.posterior(p, x, y, NEW, known)[0], PARAMS).T
+    units = flat(PARAMS)
+    changes, expected = changes * units[:, None, None], expected * units
     assert_close(shift + 0.2, oracles.posterior(PARAMS, x, y, NEW, known)[0])
     assert_close(slopes[:, :5] + slopes[:, 5:], expected, 1e-7)
-    assert_close(found.mean_information[2, 2], inverse.sum())
-    assert_close(found.score, np.eye(5)[2] * weights.sum())
+    assert_close(found.mean_information[2, 2], 0.2**2 * inverse.sum())
+    assert_close(found.score, 0.2 * np.eye(5)[2] * weights.sum())
     assert_close(found.stretch, changes @ weights @ weights, 1e-7)
     # Solvers may use other estimates of Fisher's information, so only their size is compared.
     fisher = np.einsum("pij,pji->p", inverse @ changes, inverse @ changes) / 2
