@@ -108,8 +108,8 @@ LBFGS_WIDTH = 16
 # From this many points, HGDL's walkers run in threads. Below, a step is mostly Python.
 WALKERS_THREADED_FROM = 300
 
-# Steps of NUTS per compiled call: enough to hide its cost, and few enough for Ctrl-C to work.
-NUTS_BURST = 10
+# Up to this many points, chains run in threads. Beyond, one gradient has work for several cores.
+CHAINS_THREADED_UP_TO = 2000
 
 # From this many points, NUTS runs on unpadded data: its many steps then outweigh a compilation.
 UNPADDED_FROM = 161

@@ -25,13 +25,13 @@ from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.multistart import spread_starts
 from fvgp_jax.optimize.nuts import Plan
-from fvgp_jax.optimize.sampling import sample_loss
 from fvgp_jax.optimize.search import Limits, minimize
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.objective import Steps, explain_failure, loss_in
+from fvgp_jax.training.mcmc import posterior_samples
+from fvgp_jax.training.objective import Steps, loss_in
 from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.warm_start import warm_start
 
@@ -193,9 +193,7 @@ class Trainable(Likelihood):
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, int(np.clip(draws, *_WARMUP)))
-            samples = sample_loss(
-                options.key(), loss, False, plan, explain_failure, options.tolerance
-            )
+            samples = posterior_samples(options.key(), loss, plan, options.tolerance)
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
             starts = list(spread_starts(space, options.pop_size))

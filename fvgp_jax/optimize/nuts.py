@@ -1,32 +1,38 @@
-"""Chains of blackjax's NUTS with window adaptation, for a density that is roughly standard normal.
+"""Chains that alternate two of blackjax's kernels, each of which leaves the density as it is.
 
-Warm-up and sampling share one compiled step, and run in short bursts so that Ctrl-C works.
+An independence step proposes a draw of a Student-t. It needs one value and no gradient, and crosses
+the whole density at once. NUTS copes with shapes that the Student-t misses, and runs the more often
+the more of those proposals are refused. Warm-up fits the Student-t to the draws of all chains.
+
+All steps share one compiled program, which runs in short bursts so that Ctrl-C works.
 """
 
+import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.control import select
 from fvgp_jax._base.devices import Devices, shard_rows
-from fvgp_jax._base.precision import jit
+from fvgp_jax._base.precision import full_precision, jit
 from fvgp_jax._base.progress import progress
+from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import imported, sharing_cores
-from fvgp_jax._base.tuning import NUTS_BURST
 from fvgp_jax.data.inputs import GENERATOR, require_count
+from fvgp_jax.optimize.workers import map_unordered
 
+_BURST = 10  # draws per compiled call; the chains pool what they have learned after each
+_PROPOSALS = 5  # independence steps per draw, which together cost less than two gradients
+_DEGREES = 6  # of freedom of the Student-t: a sampler sticks where its proposals are too rare
+_FEWEST_NUTS = 2  # trajectories per burst, however well the Student-t fits
+_NUTS_PER_STAY = 3  # more for each draw at which all independence steps were refused
 _FIRST_STEP_SIZE = 0.5  # about right for a standard normal
-_LAPLACE_DRAWS = (
-    30.0  # what the Laplace approximation counts as: a window is too short to replace it
-)
-_MAX_DOUBLINGS = (
-    8  # of a trajectory; blackjax's 10 would spend 1,024 gradients on a draw on a ridge
-)
-_AT_MODE = 1e-6  # a start this close to the mode is not moved closer
+_MAX_DOUBLINGS = 8  # of a trajectory; blackjax's 10 would spend 1,024 gradients on a ridge
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Plan:
     warmup: int
     target_acceptance: float = 0.8
     devices: Devices = None
+    threads: int = 1  # that share the chains in an eager call
 
     def __post_init__(self) -> None:
         for name, least in (("chains", 1), ("draws", 8), ("warmup", 20)):
@@ -48,127 +55,209 @@ class Plan:
             )
 
 
-class _Chain(NamedTuple):
-    state: Any
-    step_size: Any
-    mass: Any
+class Frame(NamedTuple):
+    """A guess at the density's mean, (P,), and at a root of its covariance, (P, n).
 
-
-class _Stage(NamedTuple):
-    """What one step does besides moving."""
-
-    number: Array
-    warming: Array
-    collecting: Array  # positions count towards the next mass matrix
-    window_ends: Array
-
-
-def _adapters(target: Array | float = Plan.target_acceptance) -> tuple[Any, Any]:
-    """blackjax's (init, update, final) for the step size, and for a dense mass matrix."""
-    mass_matrix = imported("blackjax.adaptation.mass_matrix")
-    step_size = imported("blackjax.adaptation.step_size")
-    dense = mass_matrix.mass_matrix_adaptation(False, _LAPLACE_DRAWS)
-    return step_size.dual_averaging_adaptation(target), dense
-
-
-def run(key: Array, density: Any, plan: Plan) -> tuple[Array, Array]:
-    """Positions, (chains, draws, n), and which steps diverged, (chains, draws).
-
-    `density` is a pytree that maps a position, (n,), to its log density; its `centre` is (n,).
+    Chains move in the n coordinates in which that is standard normal.
     """
-    chains, draws, warmup, devices = plan.chains, plan.draws, plan.warmup, plan.devices
-    stages = _schedule(warmup, -(-(warmup + draws) // NUTS_BURST) * NUTS_BURST)
-    keys = jax.random.key_data(jax.random.split(key, chains))
-    state = _each_chain(_start, devices, (keys,), density)
 
-    def advance(state: _Chain, stages: _Stage) -> Any:
-        shared = density, stages, plan.target_acceptance
-        return _each_chain(_advance, devices, (keys, state), *shared)
+    centre: Array
+    root: Array
 
-    if is_traced(state):
-        _, history = advance(state, stages)
-        return jax.tree.map(lambda a: a[:, warmup : warmup + draws], history)
-    bursts = []
-    with sharing_cores(), progress(len(stages.number), "sampling") as bar:
-        for burst in zip(*(part.reshape(-1, NUTS_BURST) for part in stages), strict=True):
-            state, steps = on_host(advance(on_host(state), _Stage(*burst)))
-            bursts.append(steps)
-            bar.update(NUTS_BURST)
-    return jax.tree.map(
-        lambda *parts: np.concatenate(parts, axis=1)[:, warmup : warmup + draws], *bursts
+    def place(self, positions: Array) -> Array:
+        """From those coordinates to the density's own: (..., n) to (..., P)."""
+        moves = positions @ self.root.T
+        return moves + namespace(moves).broadcast_to(self.centre, moves.shape)
+
+
+class _Chain(NamedTuple):
+    key: Array
+    position: Array
+    log_density: Array
+    tuning: Any  # of the step size
+
+
+class _Draw(NamedTuple):
+    position: Array
+    stayed: Array  # through all its independence steps
+    diverged: Array
+
+
+class _Ensemble(NamedTuple):
+    """The chains, stacked, and what they share."""
+
+    chains: _Chain
+    frame: Frame
+    stays: Array  # the share of recent draws that stayed
+
+
+@full_precision
+def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Array]:
+    """Draws, (chains, draws, P), and which of them diverged, (chains, draws).
+
+    `density` is a pytree that maps a point, (P,), to its log density.
+    """
+    warming, kept = (-(-count // _BURST) for count in (plan.warmup, plan.draws))
+    chains = _start(key, np.zeros(frame.root.shape[1], frame.root.dtype), plan.chains)
+    ensemble = on_host(_Ensemble(chains, frame, np.ones((), frame.centre.dtype)))
+    traced, numbers = is_traced(density, ensemble), np.arange(warming + kept, dtype=np.int32)
+
+    def burst(ensemble: _Ensemble, number: Array) -> tuple[_Ensemble, _Draw]:
+        shared = density, ensemble.frame, ensemble.stays, number < warming, plan.target_acceptance
+        if traced or plan.threads == 1:
+            chains, draws = on_host(_in_turn(plan.devices, ensemble.chains, *shared))
+        else:  # the first burst compiles, which may import, so it stays in this thread
+            chains, draws = _in_threads(plan.threads if number else 0, ensemble.chains, *shared)
+        ensemble = ensemble._replace(chains=chains)
+        if traced or number < warming:
+            ensemble = select(number < warming, _adapted(ensemble, draws, number), ensemble)
+        return ensemble, draws
+
+    if traced:
+        ensemble, history = jax.lax.scan(burst, ensemble, numbers)
+    else:
+        bursts = []
+        with sharing_cores(), progress(_BURST * len(numbers), "sampling") as bar:
+            for number in numbers:
+                ensemble, draws = burst(ensemble, number)
+                bursts.append(draws)
+                bar.update(_BURST)
+        history = jax.tree.map(lambda *parts: np.stack(parts), *bursts)
+    positions, _, diverged = (
+        a[warming:].swapaxes(0, 1).reshape(plan.chains, -1, *a.shape[3:])[:, : plan.draws]
+        for a in history
     )
+    return ensemble.frame.place(positions), diverged
 
 
-@jit(static_argnums=(0, 1))
-def _each_chain(function: Any, devices: Devices, chains: Any, *shared: Any) -> Any:
-    """One after another on each device: under vmap, all would wait for the deepest tree."""
-
-    def in_turn(chains: Any, *shared: Any) -> Any:
-        return jax.lax.map(
-            lambda c: function(jax.random.wrap_key_data(c[0], impl=GENERATOR), *c[1:], *shared),
-            chains,
-        )
-
-    return shard_rows(in_turn, devices, chains, *shared)
-
-
-def _schedule(warmup: int, total: int) -> _Stage:
-    build_schedule = imported("blackjax.adaptation.staged_adaptation").build_schedule
-    # Stan's windows, with shorter buffers: the chains start in the bulk, with a fair mass matrix.
-    with jax.ensure_compile_time_eval():
-        windows = np.asarray(build_schedule(warmup, warmup // 10, warmup // 5, warmup // 5), bool)
-    collecting, window_ends = np.pad(windows, ((0, total - warmup), (0, 0))).T
-    return _Stage(np.arange(total), np.arange(total) < warmup, collecting, window_ends)
+def _adapted(ensemble: _Ensemble, draws: _Draw, number: Array) -> _Ensemble:
+    """With the frame moved towards the moments of a burst, whose draws are (chains, burst, n)."""
+    chains, frame, stays = ensemble
+    xp, size = namespace(draws), frame.root.shape[1]
+    positions = draws.position.reshape(-1, size)
+    # The old frame counts as a few draws for each dimension and a third of all so far, so that the
+    # first guess and the way from the start are soon forgotten.
+    count = len(positions)
+    weight = (count / (count + 10 + 2 * size + number * count / 3)).astype(positions.dtype)
+    shift = weight * positions.mean(axis=0)
+    moment = (1 - weight) * np.eye(
+        size, dtype=shift.dtype
+    ) + weight / count * positions.T @ positions
+    root = xp.linalg.cholesky(moment - xp.outer(shift, shift))
+    chains = chains._replace(position=xp.linalg.solve(root, (chains.position - shift[None]).T).T)
+    stays += weight * (draws.stayed.mean(dtype=stays.dtype) - stays)
+    return _Ensemble(chains, Frame(frame.place(shift), frame.root @ root), stays)
 
 
-def _start(key: Array, density: Any) -> _Chain:
-    blackjax = imported("blackjax")
-    (start_step_size, _, _), (start_mass, _, _) = _adapters()
-    position = jax.random.normal(key, density.centre.shape, density.centre.dtype)
-
-    # Halve the distance to the mode until the density is finite, as it is known to be there.
-    def nearer(state: Any) -> Any:
-        return blackjax.nuts.init(state.position / 2, density)
-
-    def unusable(state: Any) -> Array:
-        return ~jnp.isfinite(state.logdensity) & (jnp.abs(state.position).max() > _AT_MODE)
-
-    unseen = blackjax.mcmc.hmc.HMCState(
-        2 * position, -jnp.inf * jnp.ones_like(position[0]), position
-    )
-    state = jax.lax.while_loop(unusable, nearer, unseen)
-    chain = _Chain(state, start_step_size(_FIRST_STEP_SIZE), start_mass(len(position)))
-    return jax.tree.map(
-        lambda a: jnp.asarray(a, position.dtype if jnp.result_type(a).kind == "f" else np.int32),
-        chain,
-    )
+def _step_size_rule(target: Array | float = Plan.target_acceptance) -> Any:
+    """blackjax's (init, update, final)."""
+    return imported("blackjax.adaptation.step_size").dual_averaging_adaptation(target)
 
 
-def _advance(
-    key: Array, chain: _Chain, density: Any, stages: _Stage, target: Array
-) -> tuple[_Chain, Any]:
-    blackjax = imported("blackjax")
-    (start_step_size, tune_step_size, final_step_size), (_, collect, new_mass) = _adapters(target)
+@jit(static_argnums=2)
+def _start(key: Array, centre: Array, count: int) -> _Chain:
+    """Chains of no density, which take the first proposal that has one, and so start apart."""
 
-    def step(chain: _Chain, stage: _Stage) -> tuple[_Chain, tuple[Array, Array]]:
-        state, tuning, mass = chain
-        step_size = jnp.exp(
-            jnp.where(stage.warming, tuning.log_step_size, tuning.log_step_size_avg)
-        )
-        state, info = blackjax.nuts.build_kernel()(
-            jax.random.fold_in(key, stage.number),
-            state,
-            density,
-            step_size,
-            mass.inverse_mass_matrix,
-            _MAX_DOUBLINGS,
-        )
-        tuning = select(stage.warming, tune_step_size(tuning, info.acceptance_rate), tuning)
-        mass = select(stage.collecting, collect(mass, state.position), mass)
-        restarted = start_step_size(final_step_size(tuning)), new_mass(mass)
-        new = _Chain(state, *select(stage.window_ends, restarted, (tuning, mass)))
-        new = jax.tree.map(lambda a, old: a.astype(old.dtype), new, chain)
-        return new, (state.position, info.is_divergent)
+    def chain(key: Array) -> _Chain:
+        tuning = _step_size_rule()[0](jnp.asarray(_FIRST_STEP_SIZE, centre.dtype))
+        tuning = jax.tree.map(lambda a: jnp.asarray(a, centre.dtype), tuning)
+        return _Chain(jax.random.key_data(key), centre, jnp.full((), -np.inf, centre.dtype), tuning)
+
+    return jax.vmap(chain)(jax.random.split(key, count))
+
+
+def _in_threads(threads: int, chains: _Chain, *shared: Any) -> tuple[_Chain, _Draw]:
+    """`_in_turn`, with each chain as a task for so many threads; with none, in this one."""
+
+    def advance(i: int, stop: Any = None) -> tuple[_Chain, _Draw]:
+        return on_host(_in_turn(None, take(chains, slice(i, i + 1)), *shared))
+
+    tasks = [(i,) for i in range(len(chains.key))]
+    if threads:
+        done = dict(map_unordered(advance, tasks, None, threading.Event(), threads))
+    else:
+        done = {i: advance(i) for (i,) in tasks}
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *(done[i] for (i,) in tasks))
+
+
+@jit(static_argnums=0)
+def _in_turn(devices: Devices, chains: _Chain, *shared: Any) -> tuple[_Chain, _Draw]:
+    """A burst of one chain after another on each device: under vmap, all would wait for one."""
+
+    def on_device(chains: _Chain, *shared: Any) -> tuple[_Chain, _Draw]:
+        return jax.lax.map(lambda chain: _burst(chain, *shared), chains)
 
     with jax.numpy_rank_promotion("allow"):
-        return jax.lax.scan(step, chain, stages)
+        return shard_rows(on_device, devices, chains, *shared)
+
+
+def _burst(
+    chain: _Chain, density: Any, frame: Frame, stays: Array, warming: Array, target: Array
+) -> tuple[_Chain, _Draw]:
+    def standard(position: Array) -> Array:
+        return density(frame.place(position)).astype(position.dtype)
+
+    # Which draws take a trajectory must not depend on where the chain is.
+    count = (_FEWEST_NUTS + _NUTS_PER_STAY * _BURST * stays).astype(np.int32)
+
+    def draw(chain: _Chain, with_nuts: Array) -> tuple[_Chain, _Draw]:
+        key = jax.random.wrap_key_data(chain.key, impl=GENERATOR)
+        key, first, second = jax.random.split(key, 3)
+        chain, stayed = _independence_steps(first, chain, standard)
+        trajectory = partial(_trajectory, second, chain, standard, warming, target)
+        chain, diverged = jax.lax.cond(with_nuts, trajectory, lambda: (chain, False))
+        chain = chain._replace(key=jax.random.key_data(key))
+        return chain, _Draw(chain.position, stayed, diverged)
+
+    return jax.lax.scan(draw, chain, np.arange(_BURST, dtype=np.int32) * count % _BURST < count)
+
+
+def _independence_steps(key: Array, chain: _Chain, density: Any) -> tuple[_Chain, Array]:
+    """The chain after them, and whether all were refused."""
+    walk = imported("blackjax.mcmc.random_walk")
+    size, dtype = len(chain.position), chain.position.dtype
+
+    def propose(key: Array) -> Array:
+        normal = jax.random.normal(key, (size + _DEGREES,), dtype)
+        return normal[:size] / jnp.mean(normal[size:] ** 2) ** 0.5
+
+    def log_proposal(_: Any, to: Any) -> Array:
+        return -(size + _DEGREES) / 2 * jnp.log1p(to.position @ to.position / _DEGREES)
+
+    def step(state: Any, key: Array) -> tuple[Any, Array]:
+        state, info = walk.build_irmh()(key, state, density, propose, log_proposal)
+        return state, info.is_accepted
+
+    state = walk.RWState(chain.position, chain.log_density)
+    state, accepted = jax.lax.scan(step, state, jax.random.split(key, _PROPOSALS))
+    return chain._replace(position=state.position, log_density=state.logdensity), ~accepted.any()
+
+
+def _trajectory(
+    key: Array, chain: _Chain, density: Any, warming: Array, target: Array
+) -> tuple[_Chain, Array]:
+    """The chain after one step of NUTS, and whether that diverged."""
+    mcmc, (_, position, log_density, tuning) = imported("blackjax.mcmc"), chain
+    step_size = jnp.exp(jnp.where(warming, tuning.log_step_size, tuning.log_step_size_avg))
+    state = mcmc.hmc.HMCState(position, log_density, jnp.zeros_like(position))
+    state, info = mcmc.nuts.build_kernel(_leapfrog)(
+        key, state, density, step_size, jnp.ones_like(position), _MAX_DOUBLINGS
+    )
+    tuned = _step_size_rule(target)[1](tuning, info.acceptance_rate)
+    tuning = select(warming, jax.tree.map(lambda a: a.astype(position.dtype), tuned), tuning)
+    return _Chain(chain.key, state.position, state.logdensity, tuning), info.is_divergent
+
+
+def _leapfrog(density: Any, kinetic_energy: Any) -> Any:
+    """blackjax's integrator, for a state whose gradient may be missing, and is then 0.
+
+    A step of no length finds it. Any other call of the gradient would compile it a second time,
+    which takes as long as thousands of evaluations.
+    """
+    verlet = imported("blackjax.mcmc.integrators").velocity_verlet(density, kinetic_energy)
+
+    def step(state: Any, size: Array) -> Any:
+        known = state.logdensity_grad.any().astype(np.int32)
+        return jax.lax.fori_loop(known, np.int32(2), lambda i, s: verlet(s, size * (i > 0)), state)
+
+    return step

@@ -1,7 +1,6 @@
-"""Draws from the density exp(-loss): find its mode, whiten it there, and run NUTS."""
+"""Draws from the density exp(-loss): open its box, and run chains from its Laplace approximation."""
 
 from collections.abc import Callable
-from dataclasses import field, replace
 from typing import NamedTuple
 
 import jax
@@ -10,18 +9,19 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.limits import require_memory
-from fvgp_jax._base.precision import jit
-from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.precision import full_precision, jit
+from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.threads import imported
 from fvgp_jax.optimize import nuts
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.lbfgs import LBFGS
-from fvgp_jax.optimize.loss import Loss, value_and_gradient
+from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Status, minimize
 from fvgp_jax.parameters.trees import Params
 
 _MODE_STEPS = 200  # the mode only places the chains, so a rough one will do
 _MIN_CURVATURE = 0.1  # added in all directions, so that a flat one starts with a width of about 3
+_WALL = 0.25  # in standard deviations; a thicker wall bends a ridge that runs into it
 
 
 class Samples(NamedTuple):
@@ -43,54 +43,40 @@ class Samples(NamedTuple):
 
 @pytree
 class _Target:
-    """The posterior as a density on all of Rⁿ, where its Laplace approximation is standard normal.
+    """The density on all of space, by a map into the box.
 
-    `free` numbers the n sampled entries of the point. A position z maps to centre + root z, and
-    that into the box by a map which is the identity except within about 1 of a bound.
+    That is the identity, except within about `wall`, (P,), of a bound.
     """
 
     loss: Loss
-    free: Array
-    centre: Array
-    root: Array
-    natural_prior: bool = field(metadata=STATIC)
+    wall: Array
 
-    def point(self, position: Array) -> tuple[Array, Array]:
-        """The point in the box, and the log Jacobian of the map, up to a constant."""
-        space, v = self.loss.space, self.centre + self.root @ position
-        lower, upper = space.lower[self.free], space.upper[self.free]
-        below, above = jax.nn.softplus(lower - v), jax.nn.softplus(v - upper)
-        point = (
-            jnp.zeros_like(space.lower).at[self.free].set(jnp.clip(v + below - above, lower, upper))
-        )
-        return point, -jnp.sum(below + above)
+    def point(self, place: Array) -> tuple[Array, Array]:
+        """From (..., P), points in the box, and the log Jacobian up to a constant, (...)."""
+        xp, lower, upper = namespace(self.wall, place), self.loss.space.lower, self.loss.space.upper
+        below, above = (xp.logaddexp(0, d / self.wall) for d in (lower - place, place - upper))
+        point = xp.clip(place + self.wall * (below - above), lower, upper)
+        return point, -xp.sum(below + above, axis=-1)
 
-    def __call__(self, position: Array) -> Array:
-        (point, log_jacobian), space = self.point(position), self.loss.space
-        if self.natural_prior:
-            log_jacobian += jnp.sum(space.unit * point, where=space.log)
+    def __call__(self, place: Array) -> Array:
+        point, log_jacobian = self.point(place)
         return log_jacobian - self.loss(point)
-
-    def with_gradient(self, position: Array) -> tuple[Array, Array]:
-        """Minus the log density, for an optimiser."""
-        value, gradient = on_host(value_and_gradient(self, position))
-        return -value, -gradient
 
 
 def sample_loss(
     key: Array,
     loss: Loss,
-    natural_prior: bool,
+    searched: Loss,
     plan: nuts.Plan,
     explain_failure: Callable[[Loss], None],
     tolerance: float = 1e-3,
 ) -> Samples:
-    """Draws from the density exp(-loss), for a loss that JAX can trace.
+    """Draws from exp(-loss) as a density of the searched coordinates, for a loss that JAX can trace.
 
     Args:
-        natural_prior: Whether that is a density of the parameters, or of the searched coordinates.
+        searched: The same loss for the search of its mode, in a form that may compile less.
         explain_failure: Raises the reason why the loss is not finite at the start.
-        tolerance: Of the search for the mode, around which the chains start.
+        tolerance: Of that search.
     """
     lower, upper = loss.space.lower, loss.space.upper
     free = np.arange(len(lower))  # under a transform, frozen entries are idle dimensions
@@ -102,34 +88,36 @@ def sample_loss(
     numbers = 12 * steps * len(lower) + (10 + 3 * plan.chains) * len(free) ** 2  # mass matrices
     call = f"Making {steps:,} draws of {len(free):,} parameters"
     require_memory(numbers, call, "Make fewer, or freeze some of the parameters.")
-    zeros = np.zeros(len(free), lower.dtype)
-    target = _Target(loss, free, zeros, np.diag(zeros + 1), natural_prior)
-    limits = Limits(
-        zeros - np.inf, zeros + np.inf, zeros[0] + tolerance, np.array(_MODE_STEPS, np.int32)
-    )
-    mode = minimize(LBFGS(), target, limits, zeros)
+    limits = Limits.of(loss.space, tolerance, _MODE_STEPS)
+    mode = minimize(LBFGS(), searched, limits, np.zeros(lower.shape, lower.dtype))
     if not is_traced(mode) and mode.status == Status.FAILED:
         explain_failure(loss)
-    curvature = hessian(target, limits, mode.point)
-    spectrum, axes = namespace(curvature).linalg.eigh(curvature)
+    frame, frozen = _laplace(searched, limits, mode.point, free), lower == upper
+    xp = namespace(frame, frozen)
+    target = _Target(loss, xp.where(frozen, 1, _WALL * xp.linalg.norm(frame.root, axis=1)))
+    places, diverged = nuts.run(key, on_host(target) if plan.devices else target, frame, plan)
+    with jax.numpy_rank_promotion("allow"):
+        points = target.point(places)[0]
+        values, (r_hat, size) = loss.space.flat(points), on_host(_diagnostics(points, frozen))
+    return Samples(*map(loss.space.unflatten, (values, r_hat, size)), diverged.sum(axis=1))
+
+
+@full_precision
+def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.Frame:
+    """A normal density with the curvature at the mode, in the entries that `free` numbers."""
+    curvature, slope = hessian(loss, limits, mode), on_host(loss.with_gradient(mode)[1])
+    xp, width = namespace(curvature), limits.upper - limits.lower
+    # The bounds confine an entry too: to an exponential density where the mode is on one, and to
+    # no more than the variance of a uniform density.
+    confined = xp.where(width > 0, slope**2 + 12 / xp.where(width > 0, width, 1) ** 2, 0)
+    spectrum, axes = xp.linalg.eigh((curvature + xp.diag(confined))[free][:, free])
     root = axes / (abs(spectrum) + _MIN_CURVATURE)[None] ** 0.5
-    target = replace(target, centre=mode.point, root=root)
-    positions, diverged = nuts.run(key, on_host(target) if plan.devices else target, plan)
-    values, r_hat, size = on_host(_summarised(target, positions))
-    unflatten = loss.space.unflatten
-    return Samples(
-        unflatten(values), unflatten(r_hat), unflatten(size), on_host(diverged).sum(axis=1)
-    )
+    return nuts.Frame(mode, np.eye(len(mode), dtype=mode.dtype)[:, free] @ root)
 
 
 @jit
-def _summarised(target: _Target, positions: Array) -> tuple[Array, Array, Array]:
-    """Parameters, (chains, draws, P), with the R-hat and effective size of each, (P,)."""
-    diagnostics = imported("blackjax").diagnostics
-    space, (chains, draws, _) = target.loss.space, positions.shape
-    points = jax.vmap(jax.vmap(target.point))(positions)[0]
-    frozen = space.lower == space.upper
-    with jax.numpy_rank_promotion("allow"):
-        r_hat = jnp.where(frozen, 1, diagnostics.rhat(points))
-        size = jnp.where(frozen, chains * draws, diagnostics.ess_bulk(points))
-    return jax.vmap(jax.vmap(space.flat))(points), r_hat, size
+def _diagnostics(points: Array, frozen: Array) -> tuple[Array, Array]:
+    """The R-hat and the effective size of each entry: (chains, draws, P) to (P,)."""
+    diagnostics, (chains, draws, _) = imported("blackjax").diagnostics, points.shape
+    r_hat, size = diagnostics.rhat(points), diagnostics.ess_bulk(points)
+    return jnp.where(frozen, 1, r_hat), jnp.where(frozen, chains * draws, size)

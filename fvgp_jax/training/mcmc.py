@@ -2,19 +2,27 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.arrays import Array, is_traced, on_host
 from fvgp_jax._base.devices import as_devices
-from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.placement import on_cpu, placed_like
+from fvgp_jax._base.threads import cores
+from fvgp_jax._base.tuning import CHAINS_THREADED_UP_TO
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import as_key
+from fvgp_jax.inference.problem import runs_eagerly
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import is_rowwise
 from fvgp_jax.optimize import nuts
+from fvgp_jax.optimize.loss import EagerLoss, Loss
 from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.objective import (
     ConvergenceWarning,
     Steps,
@@ -61,16 +69,30 @@ def sample_params(
     loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.COMPILED)
     loss = warm_start(loss, data).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
-    samples = sample_loss(key, loss, log_prior is not None, plan, explain_failure)
+    return placed_like(posterior_samples(key, loss, plan), data)
+
+
+def posterior_samples(key: Array, loss: Loss, plan: nuts.Plan, tolerance: float = 1e-3) -> Samples:
+    """`sample_loss` for a loss of `Steps.COMPILED`. An eager call warns of chains that are poor."""
+    model, data = loss.objective.model, loss.objective.data
+    searched = loss
+    if runs_eagerly(model, len(data.y), data):  # too few steps to compile for this size
+        searched = EagerLoss(on_host(loss.objective), loss.space)
+    # A function on the host would hold Python's lock, and need not be safe in threads.
+    small = is_rowwise(model) and len(data.y) <= CHAINS_THREADED_UP_TO
+    if small and on_cpu(data) and not (plan.devices or solver_of(model).devices):
+        plan = replace(plan, threads=min(cores(), plan.chains))
+    samples = sample_loss(key, loss, searched, plan, explain_failure, tolerance)
     if is_traced(samples):
         return samples
-    worst = max(leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat))
-    if not worst < _MAX_R_HAT or samples.divergences.sum() > _MAX_DIVERGENT * chains * draws:
+    worst = np.max([leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat)])
+    divergences = samples.divergences.sum()
+    if not worst < _MAX_R_HAT or divergences > _MAX_DIVERGENT * plan.chains * plan.draws:
         warnings.warn(
-            f"The chains may not have converged: R-hat reaches {worst:.2f}, with "
-            f"{samples.divergences.sum()} divergences. A log_prior, tighter bounds or a higher "
+            f"The chains may not have converged: R-hat reaches {worst:.2f}, with {divergences} "
+            "divergences. More draws, tighter bounds, or in sample_params a log_prior or a higher "
             "target_acceptance usually help.",
             ConvergenceWarning,
-            2,
+            3,
         )
-    return placed_like(samples, data)
+    return samples
