@@ -68,7 +68,7 @@ SIX = np.array([[0.1, 30], [0.1, 3], [0.1, 3], [0.1, 3], [1e-3, 0.1], [-5, 5]])
 START = np.array([2, 0.7, 0.7, 0.7, 0.01, 0])
 
 
-def our_chains():
+def our_chains(seed):
     import jax
 
     import fvgp_jax as fv
@@ -77,19 +77,20 @@ def our_chains():
         return fv.kernels.matern32(x1, x2, {"variance": h[0], "lengthscale": h[1:4]})
 
     model = fv.Model(kernel, lambda x, h: h[5], lambda x, h: h[4])
-    options = {"params": START, "bounds": SIX, "log_prior": lambda h: 0.0, "chains": 2}
+    options = {"params": START, "bounds": SIX, "log_prior": lambda h: 0 * h.sum(), "chains": 2}
 
     def call():
         data = fv.Data(*problem(300))
-        return np.asarray(fv.sample_params(jax.random.key(0), model, data, **options).params)
+        return np.asarray(fv.sample_params(jax.random.key(seed), model, data, **options).params)
 
     first, draws = once(call)
     return {"first": first, "later": once(call)[0], "draws": draws}
 
 
-def their_chain():
+def their_chain(seed):
     from fvgp import GP
 
+    np.random.seed(seed)  # noqa: NPY002
     gp = GP(
         *problem(300),
         START,
@@ -107,8 +108,17 @@ def least_effective_size(draws):
     return float(effective_sample_size(draws).min())
 
 
+def compare_chains(seed):
+    """Effective samples per second: ours, first and later, and fvGP's; and how the means differ."""
+    ours, peer = isolated(our_chains, seed), isolated(their_chain, seed, threads=1)
+    size, their_size = (least_effective_size(result["draws"]) for result in (ours, peer))
+    apart = ours["draws"].mean(axis=(0, 1)) - peer["draws"].mean(axis=(0, 1))
+    worst = np.abs(apart / ours["draws"].std(axis=(0, 1))).max()
+    return size / ours["first"], size / ours["later"], their_size / peer["later"], worst
+
+
 def main():
-    args = arguments(__doc__, sizes=[200, 1000], parts=["train", "loop", "mcmc"])
+    args = arguments(__doc__, sizes=[200, 1000], parts=["train", "loop", "mcmc"], seeds=[0, 1, 2])
     if "train" in args.parts:
         header("method", "N", "first, s", "later, s", "fvGP, s", "speed-up", "ours less its log p")
         for size in args.sizes:
@@ -129,16 +139,11 @@ def main():
             np.testing.assert_allclose(ours["variance"], peer["variance"], rtol=1e-5)
             row(name, digits(ours["later"]), digits(peer["later"]))
     if "mcmc" in args.parts:
-        ours, peer = isolated(our_chains), isolated(their_chain, threads=1)
-        sizes = [least_effective_size(result["draws"]) for result in (ours, peer)]
-        apart = ours["draws"].mean(axis=(0, 1)) - peer["draws"].mean(axis=(0, 1))
         header("effective samples per second", "first", "later", "fvGP", "means apart, in sd")
-        rates = (sizes[0] / ours["first"], sizes[0] / ours["later"], sizes[1] / peer["later"])
-        row(
-            "six parameters, N = 300",
-            *map(digits, rates),
-            digits(np.abs(apart / ours["draws"].std(axis=(0, 1))).max()),
-        )
+        results = [compare_chains(seed) for seed in args.seeds]
+        for seed, result in zip(args.seeds, results, strict=True):
+            row(f"six parameters, N = 300, seed {seed}", *map(digits, result))
+        row("mean", *map(digits, np.mean(results, axis=0)))
 
 
 if __name__ == "__main__":

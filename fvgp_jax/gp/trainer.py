@@ -30,7 +30,7 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.hints import Hints
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.training.mcmc import posterior_samples
+from fvgp_jax.training.mcmc import posterior_samples, warn_unless_mixed
 from fvgp_jax.training.objective import Steps, loss_in
 from fvgp_jax.training.overrides import overridden
 from fvgp_jax.training.warm_start import warm_start
@@ -194,6 +194,7 @@ class Trainable(Likelihood):
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, int(np.clip(draws, *_WARMUP)))
             samples = posterior_samples(options.key(), loss, plan, options.tolerance)
+            warn_unless_mixed(samples, "Tighter bounds or a larger max_iter", 4)
             return jax.tree.map(lambda leaf: leaf.mean(axis=(0, 1)), samples.params)
         if options.method == "local":
             starts = list(spread_starts(space, options.pop_size))

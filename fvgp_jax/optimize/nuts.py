@@ -9,7 +9,6 @@ All steps share one compiled program, which runs in short bursts so that Ctrl-C 
 
 import threading
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -29,8 +28,8 @@ from fvgp_jax.optimize.workers import map_unordered
 _BURST = 10  # draws per compiled call; the chains pool what they have learned after each
 _PROPOSALS = 5  # independence steps per draw, which together cost less than two gradients
 _DEGREES = 6  # of freedom of the Student-t: a sampler sticks where its proposals are too rare
-_FEWEST_NUTS = 2  # trajectories per burst, however well the Student-t fits
-_NUTS_PER_STAY = 3  # more for each draw at which all independence steps were refused
+_FEWEST_NUTS = 1  # trajectories per burst, however well the Student-t fits
+_NUTS_PER_STAY = 2  # more for each draw at which all independence steps were refused
 _FIRST_STEP_SIZE = 0.5  # about right for a standard normal
 _MAX_DOUBLINGS = 8  # of a trajectory; blackjax's 10 would spend 1,024 gradients on a ridge
 
@@ -99,7 +98,7 @@ def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Arra
     """
     warming, kept = (-(-count // _BURST) for count in (plan.warmup, plan.draws))
     chains = _start(key, np.zeros(frame.root.shape[1], frame.root.dtype), plan.chains)
-    ensemble = on_host(_Ensemble(chains, frame, np.ones((), frame.centre.dtype)))
+    ensemble = on_host(_Ensemble(chains, frame, np.full((), 0.5, frame.centre.dtype)))
     traced, numbers = is_traced(density, ensemble), np.arange(warming + kept, dtype=np.int32)
 
     def burst(ensemble: _Ensemble, number: Array) -> tuple[_Ensemble, _Draw]:
@@ -138,12 +137,11 @@ def _adapted(ensemble: _Ensemble, draws: _Draw, number: Array) -> _Ensemble:
     # The old frame counts as a few draws for each dimension and a third of all so far, so that the
     # first guess and the way from the start are soon forgotten.
     count = len(positions)
-    weight = (count / (count + 10 + 2 * size + number * count / 3)).astype(positions.dtype)
+    weight = count / (count + 10 + 2 * size + number * count / 3)
+    weight = weight.astype(positions.dtype)
     shift = weight * positions.mean(axis=0)
-    moment = (1 - weight) * np.eye(
-        size, dtype=shift.dtype
-    ) + weight / count * positions.T @ positions
-    root = xp.linalg.cholesky(moment - xp.outer(shift, shift))
+    old, new = np.eye(size, dtype=shift.dtype), positions.T @ positions / count
+    root = xp.linalg.cholesky(old + weight * (new - old) - xp.outer(shift, shift))
     chains = chains._replace(position=xp.linalg.solve(root, (chains.position - shift[None]).T).T)
     stays += weight * (draws.stayed.mean(dtype=stays.dtype) - stays)
     return _Ensemble(chains, Frame(frame.place(shift), frame.root @ root), stays)
@@ -204,8 +202,13 @@ def _burst(
         key = jax.random.wrap_key_data(chain.key, impl=GENERATOR)
         key, first, second = jax.random.split(key, 3)
         chain, stayed = _independence_steps(first, chain, standard)
-        trajectory = partial(_trajectory, second, chain, standard, warming, target)
-        chain, diverged = jax.lax.cond(with_nuts, trajectory, lambda: (chain, False))
+        # A loop of one pass or none: under vmap, a `cond` would always run both of its branches.
+        chain, diverged = jax.lax.fori_loop(
+            np.int32(0),
+            with_nuts.astype(np.int32),
+            lambda _, last: _trajectory(second, last[0], standard, warming, target),
+            (chain, False),
+        )
         chain = chain._replace(key=jax.random.key_data(key))
         return chain, _Draw(chain.position, stayed, diverged)
 

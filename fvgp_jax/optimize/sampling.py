@@ -1,4 +1,4 @@
-"""Draws from the density exp(-loss): open its box, and run chains from its Laplace approximation."""
+"""Draws from the density exp(-loss): find its mode, open its box, and run chains there."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.limits import require_memory
-from fvgp_jax._base.precision import full_precision, jit
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import pytree
 from fvgp_jax._base.threads import imported
 from fvgp_jax.optimize import nuts
@@ -71,7 +71,7 @@ def sample_loss(
     explain_failure: Callable[[Loss], None],
     tolerance: float = 1e-3,
 ) -> Samples:
-    """Draws from exp(-loss) as a density of the searched coordinates, for a loss that JAX can trace.
+    """Draws from exp(-loss) as a density of the searched coordinates. JAX must trace the loss.
 
     Args:
         searched: The same loss for the search of its mode, in a form that may compile less.
@@ -102,7 +102,6 @@ def sample_loss(
     return Samples(*map(loss.space.unflatten, (values, r_hat, size)), diverged.sum(axis=1))
 
 
-@full_precision
 def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.Frame:
     """A normal density with the curvature at the mode, in the entries that `free` numbers."""
     curvature, slope = hessian(loss, limits, mode), on_host(loss.with_gradient(mode)[1])
@@ -112,7 +111,9 @@ def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.
     confined = xp.where(width > 0, slope**2 + 12 / xp.where(width > 0, width, 1) ** 2, 0)
     spectrum, axes = xp.linalg.eigh((curvature + xp.diag(confined))[free][:, free])
     root = axes / (abs(spectrum) + _MIN_CURVATURE)[None] ** 0.5
-    return nuts.Frame(mode, np.eye(len(mode), dtype=mode.dtype)[:, free] @ root)
+    if len(free) < len(mode):  # only in an eager call
+        root = np.eye(len(mode), dtype=root.dtype)[:, free] @ root
+    return nuts.Frame(mode, root)
 
 
 @jit

@@ -69,11 +69,14 @@ def sample_params(
     loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.COMPILED)
     loss = warm_start(loss, data).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
-    return placed_like(posterior_samples(key, loss, plan), data)
+    samples = posterior_samples(key, loss, plan)
+    if not is_traced(samples):
+        warn_unless_mixed(samples, "A log_prior, tighter bounds or a higher target_acceptance", 2)
+    return placed_like(samples, data)
 
 
 def posterior_samples(key: Array, loss: Loss, plan: nuts.Plan, tolerance: float = 1e-3) -> Samples:
-    """`sample_loss` for a loss of `Steps.COMPILED`. An eager call warns of chains that are poor."""
+    """`sample_loss` for a loss of `Steps.COMPILED`, in the fastest way that its model allows."""
     model, data = loss.objective.model, loss.objective.data
     searched = loss
     if runs_eagerly(model, len(data.y), data):  # too few steps to compile for this size
@@ -82,17 +85,18 @@ def posterior_samples(key: Array, loss: Loss, plan: nuts.Plan, tolerance: float 
     small = is_rowwise(model) and len(data.y) <= CHAINS_THREADED_UP_TO
     if small and on_cpu(data) and not (plan.devices or solver_of(model).devices):
         plan = replace(plan, threads=min(cores(), plan.chains))
-    samples = sample_loss(key, loss, searched, plan, explain_failure, tolerance)
-    if is_traced(samples):
-        return samples
+    return sample_loss(key, loss, searched, plan, explain_failure, tolerance)
+
+
+def warn_unless_mixed(samples: Samples, remedies: str, stacklevel: int) -> None:
+    """Warn of chains that disagree or diverge; `stacklevel` is counted from the caller."""
     worst = np.max([leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat)])
+    chains, draws, *_ = jax.tree.leaves(samples.params)[0].shape
     divergences = samples.divergences.sum()
-    if not worst < _MAX_R_HAT or divergences > _MAX_DIVERGENT * plan.chains * plan.draws:
+    if not worst < _MAX_R_HAT or divergences > _MAX_DIVERGENT * chains * draws:
         warnings.warn(
             f"The chains may not have converged: R-hat reaches {worst:.2f}, with {divergences} "
-            "divergences. More draws, tighter bounds, or in sample_params a log_prior or a higher "
-            "target_acceptance usually help.",
+            f"divergences. {remedies} usually help.",
             ConvergenceWarning,
-            3,
+            stacklevel + 1,
         )
-    return samples

@@ -92,7 +92,7 @@ def test_training_and_predictions_match_numpy(options, training):
 def test_mcmc_and_weights_from_samples():
     model, rng = ready(), np.random.default_rng(0)
     samples = [rng.normal(0, 4, (rng.integers(3, 30), 1)) for _ in X]
-    hps = model.train(method="mcmc", max_iter=30, weight_method="samples", y_samples=samples)
+    hps = model.train(method="mcmc", weight_method="samples", y_samples=samples)
     means, doubt = moments(hps, X)
     assert np.abs(means - MEANS).max() < 0.5
     densities = np.concatenate(
