@@ -29,7 +29,7 @@ from fvgp_jax.training.objective import (
     explain_failure,
     training_loss,
 )
-from fvgp_jax.training.priors import LogPrior
+from fvgp_jax.training.priors import LogPrior, Priors
 from fvgp_jax.training.warm_start import warm_start
 
 _MAX_R_HAT = 1.1  # Gelman and Rubin's limit; the stricter 1.01 would warn of most short runs
@@ -44,6 +44,7 @@ def sample_params(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    priors: Priors = True,
     log_prior: LogPrior | None = None,
     chains: int = 4,
     draws: int = 500,
@@ -66,7 +67,9 @@ def sample_params(
         devices: JAX devices to shard the chains over.
     """
     key = as_key(key)
-    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.COMPILED)
+    loss = training_loss(
+        model, data, params, bounds, fixed, log_prior, Steps.COMPILED, priors=priors, density=True
+    )
     loss = warm_start(loss, data).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
     samples = posterior_samples(key, loss, plan)

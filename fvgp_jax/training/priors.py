@@ -200,6 +200,10 @@ class ParameterPrior:
         if self.own is not None:
             more, slope = on_host(self.own.with_gradient(params))
             value, gradient = value + more, gradient + slope
+        if self.powers is not None:
+            values = np.where(self.powers == 0, 1, np.concatenate([np.ravel(a) for a in leaves]))
+            values = np.maximum(values, np.finfo(values.dtype).tiny)
+            value, gradient = value + self.powers @ np.log(values), gradient + self.powers / values
         return value, gradient
 
     def spread(self, space: Space, point: Array) -> list[Array]:
