@@ -26,10 +26,10 @@ from fvgp_jax.data.inputs import GENERATOR, require_count
 from fvgp_jax.optimize.workers import map_unordered
 
 _BURST = 10  # draws per compiled call; the chains pool what they have learned after each
-_PROPOSALS = 5  # independence steps per draw, which together cost less than two gradients
 _DEGREES = 6  # of freedom of the Student-t: a sampler sticks where its proposals are too rare
-_FEWEST_NUTS = 1  # trajectories per burst, however well the Student-t fits
-_NUTS_PER_STAY = 2  # more for each draw at which all independence steps were refused
+# A draw takes as many independence steps as should give this many moves, within these limits.
+_MOVES, _PROPOSALS = 3, (4, 20)
+_ALWAYS_NUTS = 0.2  # at this rate of their acceptance or less, every draw also takes a trajectory
 _FIRST_STEP_SIZE = 0.5  # about right for a standard normal
 _MAX_DOUBLINGS = 8  # of a trajectory; blackjax's 10 would spend 1,024 gradients on a ridge
 
@@ -41,7 +41,7 @@ class Plan:
     chains: int
     draws: int
     warmup: int
-    target_acceptance: float = 0.8
+    target_acceptance: float = 0.95
     devices: Devices = None
     threads: int = 1  # that share the chains in an eager call
 
@@ -78,7 +78,7 @@ class _Chain(NamedTuple):
 
 class _Draw(NamedTuple):
     position: Array
-    stayed: Array  # through all its independence steps
+    acceptance: Array  # of its independence steps
     diverged: Array
 
 
@@ -87,7 +87,7 @@ class _Ensemble(NamedTuple):
 
     chains: _Chain
     frame: Frame
-    stays: Array  # the share of recent draws that stayed
+    acceptance: Array  # of recent independence steps
 
 
 @full_precision
@@ -98,11 +98,12 @@ def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Arra
     """
     warming, kept = (-(-count // _BURST) for count in (plan.warmup, plan.draws))
     chains = _start(key, np.zeros(frame.root.shape[1], frame.root.dtype), plan.chains)
-    ensemble = on_host(_Ensemble(chains, frame, np.full((), 0.5, frame.centre.dtype)))
+    ensemble = on_host(_Ensemble(chains, frame, np.full((), _ALWAYS_NUTS, frame.centre.dtype)))
     traced, numbers = is_traced(density, ensemble), np.arange(warming + kept, dtype=np.int32)
 
     def burst(ensemble: _Ensemble, number: Array) -> tuple[_Ensemble, _Draw]:
-        shared = density, ensemble.frame, ensemble.stays, number < warming, plan.target_acceptance
+        _, frame, acceptance = ensemble
+        shared = density, frame, acceptance, number < warming, plan.target_acceptance
         if traced or plan.threads == 1:
             chains, draws = on_host(_in_turn(plan.devices, ensemble.chains, *shared))
         else:  # the first burst compiles, which may import, so it stays in this thread
@@ -131,7 +132,7 @@ def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Arra
 
 def _adapted(ensemble: _Ensemble, draws: _Draw, number: Array) -> _Ensemble:
     """With the frame moved towards the moments of a burst, whose draws are (chains, burst, n)."""
-    chains, frame, stays = ensemble
+    chains, frame, acceptance = ensemble
     xp, size = namespace(draws), frame.root.shape[1]
     positions = draws.position.reshape(-1, size)
     # The old frame counts as a few draws for each dimension and a third of all so far, so that the
@@ -143,8 +144,8 @@ def _adapted(ensemble: _Ensemble, draws: _Draw, number: Array) -> _Ensemble:
     old, new = np.eye(size, dtype=shift.dtype), positions.T @ positions / count
     root = xp.linalg.cholesky(old + weight * (new - old) - xp.outer(shift, shift))
     chains = chains._replace(position=xp.linalg.solve(root, (chains.position - shift[None]).T).T)
-    stays += weight * (draws.stayed.mean(dtype=stays.dtype) - stays)
-    return _Ensemble(chains, Frame(frame.place(shift), frame.root @ root), stays)
+    acceptance = acceptance + weight * (draws.acceptance.mean() - acceptance)
+    return _Ensemble(chains, Frame(frame.place(shift), frame.root @ root), acceptance)
 
 
 def _step_size_rule(target: Array | float = Plan.target_acceptance) -> Any:
@@ -190,18 +191,19 @@ def _in_turn(devices: Devices, chains: _Chain, *shared: Any) -> tuple[_Chain, _D
 
 
 def _burst(
-    chain: _Chain, density: Any, frame: Frame, stays: Array, warming: Array, target: Array
+    chain: _Chain, density: Any, frame: Frame, acceptance: Array, warming: Array, target: Array
 ) -> tuple[_Chain, _Draw]:
     def standard(position: Array) -> Array:
         return density(frame.place(position)).astype(position.dtype)
 
-    # Which draws take a trajectory must not depend on where the chain is.
-    count = (_FEWEST_NUTS + _NUTS_PER_STAY * _BURST * stays).astype(np.int32)
+    # To leave the density as it is, the choice of steps must not depend on where the chain is.
+    proposals = jnp.clip(_MOVES / acceptance, *_PROPOSALS).astype(np.int32)
+    count = jnp.clip(_BURST * (_ALWAYS_NUTS / acceptance) ** 2, 1, _BURST).astype(np.int32)
 
     def draw(chain: _Chain, with_nuts: Array) -> tuple[_Chain, _Draw]:
         key = jax.random.wrap_key_data(chain.key, impl=GENERATOR)
         key, first, second = jax.random.split(key, 3)
-        chain, stayed = _independence_steps(first, chain, standard)
+        chain, accepted = _independence_steps(first, chain, standard, proposals)
         # A loop of one pass or none: under vmap, a `cond` would always run both of its branches.
         chain, diverged = jax.lax.fori_loop(
             np.int32(0),
@@ -210,13 +212,15 @@ def _burst(
             (chain, False),
         )
         chain = chain._replace(key=jax.random.key_data(key))
-        return chain, _Draw(chain.position, stayed, diverged)
+        return chain, _Draw(chain.position, accepted, diverged)
 
     return jax.lax.scan(draw, chain, np.arange(_BURST, dtype=np.int32) * count % _BURST < count)
 
 
-def _independence_steps(key: Array, chain: _Chain, density: Any) -> tuple[_Chain, Array]:
-    """The chain after them, and whether all were refused."""
+def _independence_steps(
+    key: Array, chain: _Chain, density: Any, count: Array
+) -> tuple[_Chain, Array]:
+    """The chain after so many, and their mean chance of acceptance."""
     walk = imported("blackjax.mcmc.random_walk")
     size, dtype = len(chain.position), chain.position.dtype
 
@@ -227,13 +231,14 @@ def _independence_steps(key: Array, chain: _Chain, density: Any) -> tuple[_Chain
     def log_proposal(_: Any, to: Any) -> Array:
         return -(size + _DEGREES) / 2 * jnp.log1p(to.position @ to.position / _DEGREES)
 
-    def step(state: Any, key: Array) -> tuple[Any, Array]:
-        state, info = walk.build_irmh()(key, state, density, propose, log_proposal)
-        return state, info.is_accepted
+    def step(i: Array, last: tuple[Any, Array]) -> tuple[Any, Array]:
+        own = jax.random.fold_in(key, i)
+        state, info = walk.build_irmh()(own, last[0], density, propose, log_proposal)
+        return state, last[1] + info.acceptance_rate / count
 
-    state = walk.RWState(chain.position, chain.log_density)
-    state, accepted = jax.lax.scan(step, state, jax.random.split(key, _PROPOSALS))
-    return chain._replace(position=state.position, log_density=state.logdensity), ~accepted.any()
+    first = walk.RWState(chain.position, chain.log_density), jnp.zeros((), dtype)
+    state, acceptance = jax.lax.fori_loop(np.int32(0), count, step, first)
+    return chain._replace(position=state.position, log_density=state.logdensity), acceptance
 
 
 def _trajectory(

@@ -49,7 +49,7 @@ def sample_params(
     chains: int = 4,
     draws: int = 500,
     warmup: int = 150,
-    target_acceptance: float = 0.8,
+    target_acceptance: float = 0.95,
     devices: Sequence[Any] | None = None,
 ) -> Samples:
     """Draw from the posterior of the parameters, within their bounds. Works under jit and vmap.
