@@ -27,6 +27,7 @@ from fvgp_jax.optimize.workers import map_unordered
 
 _BURST = 10  # draws per compiled call; the chains pool what they have learned after each
 _DEGREES = 6  # of freedom of the Student-t: a sampler sticks where its proposals are too rare
+_STRETCHES = 1, 1, 1, 1, 4, 12  # of a proposal along one axis, all equally likely
 # A draw takes as many independence steps as should give this many moves, within these limits.
 _MOVES, _PROPOSALS = 3, (4, 20)
 _ALWAYS_NUTS = 0.2  # at this rate of their acceptance or less, every draw also takes a trajectory
@@ -57,16 +58,43 @@ class Plan:
 class Frame(NamedTuple):
     """A guess at the density's mean, (P,), and at a root of its covariance, (P, n).
 
-    Chains move in the n coordinates in which that is standard normal.
+    Chains move in the n coordinates in which that is standard normal. There, each row of `axes`,
+    (n, n), is the direction in which one entry alone changes.
     """
 
     centre: Array
     root: Array
+    axes: Array
 
     def place(self, positions: Array) -> Array:
         """From those coordinates to the density's own: (..., n) to (..., P)."""
         moves = positions @ self.root.T
         return moves + namespace(moves).broadcast_to(self.centre, moves.shape)
+
+
+class _Proposal(NamedTuple):
+    """A standard Student-t, stretched at random along one of some unit vectors, (n, n).
+
+    Data often leaves one parameter a long flat tail, such as a length scale that switches its
+    column off. A round proposal would seldom enter that tail, and as seldom lead out of it.
+    """
+
+    axes: Array
+
+    def draw(self, key: Array) -> Array:
+        (size, _), dtype, (first, second) = self.axes.shape, self.axes.dtype, jax.random.split(key)
+        normal = jax.random.normal(first, (size + _DEGREES,), dtype)
+        position = normal[:size] / jnp.mean(normal[size:] ** 2) ** 0.5
+        choice = jax.random.randint(second, (), 0, size * len(_STRETCHES))
+        axis, stretch = self.axes[choice % size], jnp.array(_STRETCHES, dtype)[choice // size]
+        return position + (stretch - 1) * (axis @ position) * axis
+
+    def log_density(self, position: Array) -> Array:
+        """Up to a constant."""
+        stretch = np.array(_STRETCHES, position.dtype)[:, None]
+        squares = position @ position - (1 - stretch**-2) * (self.axes @ position)[None] ** 2
+        each = -(len(position) + _DEGREES) / 2 * jnp.log1p(squares / _DEGREES)
+        return jax.nn.logsumexp(each - np.log(stretch))
 
 
 class _Chain(NamedTuple):
@@ -145,7 +173,8 @@ def _adapted(ensemble: _Ensemble, draws: _Draw, number: Array) -> _Ensemble:
     root = xp.linalg.cholesky(old + weight * (new - old) - xp.outer(shift, shift))
     chains = chains._replace(position=xp.linalg.solve(root, (chains.position - shift[None]).T).T)
     acceptance = acceptance + weight * (draws.acceptance.mean() - acceptance)
-    return _Ensemble(chains, Frame(frame.place(shift), frame.root @ root), acceptance)
+    frame = Frame(frame.place(shift), frame.root @ root, xp.linalg.solve(root, frame.axes.T).T)
+    return _Ensemble(chains, frame, acceptance)
 
 
 def _step_size_rule(target: Array | float = Plan.target_acceptance) -> Any:
@@ -196,14 +225,15 @@ def _burst(
     def standard(position: Array) -> Array:
         return density(frame.place(position)).astype(position.dtype)
 
+    proposal = _Proposal(frame.axes / jnp.linalg.norm(frame.axes, axis=1, keepdims=True))
     # To leave the density as it is, the choice of steps must not depend on where the chain is.
-    proposals = jnp.clip(_MOVES / acceptance, *_PROPOSALS).astype(np.int32)
+    tries = jnp.clip(_MOVES / acceptance, *_PROPOSALS).astype(np.int32)
     count = jnp.clip(_BURST * (_ALWAYS_NUTS / acceptance) ** 2, 1, _BURST).astype(np.int32)
 
     def draw(chain: _Chain, with_nuts: Array) -> tuple[_Chain, _Draw]:
         key = jax.random.wrap_key_data(chain.key, impl=GENERATOR)
         key, first, second = jax.random.split(key, 3)
-        chain, accepted = _independence_steps(first, chain, standard, proposals)
+        chain, accepted = _independence_steps(first, chain, standard, proposal, tries)
         # A loop of one pass or none: under vmap, a `cond` would always run both of its branches.
         chain, diverged = jax.lax.fori_loop(
             np.int32(0),
@@ -218,25 +248,22 @@ def _burst(
 
 
 def _independence_steps(
-    key: Array, chain: _Chain, density: Any, count: Array
+    key: Array, chain: _Chain, density: Any, proposal: _Proposal, count: Array
 ) -> tuple[_Chain, Array]:
     """The chain after so many, and their mean chance of acceptance."""
     walk = imported("blackjax.mcmc.random_walk")
-    size, dtype = len(chain.position), chain.position.dtype
-
-    def propose(key: Array) -> Array:
-        normal = jax.random.normal(key, (size + _DEGREES,), dtype)
-        return normal[:size] / jnp.mean(normal[size:] ** 2) ** 0.5
-
-    def log_proposal(_: Any, to: Any) -> Array:
-        return -(size + _DEGREES) / 2 * jnp.log1p(to.position @ to.position / _DEGREES)
 
     def step(i: Array, last: tuple[Any, Array]) -> tuple[Any, Array]:
-        own = jax.random.fold_in(key, i)
-        state, info = walk.build_irmh()(own, last[0], density, propose, log_proposal)
+        state, info = walk.build_irmh()(
+            jax.random.fold_in(key, i),
+            last[0],
+            density,
+            proposal.draw,
+            lambda _, to: proposal.log_density(to.position),
+        )
         return state, last[1] + info.acceptance_rate / count
 
-    first = walk.RWState(chain.position, chain.log_density), jnp.zeros((), dtype)
+    first = walk.RWState(chain.position, chain.log_density), jnp.zeros_like(chain.log_density)
     state, acceptance = jax.lax.fori_loop(np.int32(0), count, step, first)
     return chain._replace(position=state.position, log_density=state.logdensity), acceptance
 

@@ -110,10 +110,11 @@ def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.
     # no more than the variance of a uniform density.
     confined = xp.where(width > 0, slope**2 + 12 / xp.where(width > 0, width, 1) ** 2, 0)
     spectrum, axes = xp.linalg.eigh((curvature + xp.diag(confined))[free][:, free])
-    root = axes / (abs(spectrum) + _MIN_CURVATURE)[None] ** 0.5
+    scales = (abs(spectrum) + _MIN_CURVATURE)[None] ** 0.5
+    root = axes / scales
     if len(free) < len(mode):  # only in an eager call
         root = np.eye(len(mode), dtype=root.dtype)[:, free] @ root
-    return nuts.Frame(mode, root)
+    return nuts.Frame(mode, root, axes * scales)
 
 
 @jit
