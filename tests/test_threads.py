@@ -42,7 +42,7 @@ FIRST_CALLS = {
     "fit": "assert fv.fit(model, data).converged",
     "fit_global": "assert fv.fit_global(key, model, data, generations=2).converged",
     "find_optima": "assert fv.find_optima(key, model, data, walkers=2, rounds=1)",
-    "sample_params": "fv.sample_params(key, model, data, fixed=['lengthscale'], draws=8, chains=1)",
+    "sample_params": "fv.sample_params(key, model, data, draws=8, warmup=20, chains=2)",
     "fit_many": "assert fv.fit_many(model, [data, data]).converged.all()",
     "fit_mixture": "fv.fit_mixture(fv.Stations.from_samples(x.round(), y), 1, rounds=2)",
     "vecchia": """
@@ -63,7 +63,7 @@ ggmp.train(method="hgdl", max_iter=1, pop_size=1)""",
 
 @pytest.mark.parametrize("name", FIRST_CALLS)
 def test_a_first_call_in_a_new_process_imports_safely(name):
-    waits = name in ("find_optima", "fit_many", "GGMP.train")
+    waits = name in ("find_optima", "sample_params", "fit_many", "GGMP.train")
     run_python(WATCH.format(waits=waits, call=FIRST_CALLS[name]))
 
 

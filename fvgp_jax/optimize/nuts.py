@@ -134,8 +134,8 @@ def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Arra
         shared = density, frame, acceptance, number < warming, plan.target_acceptance
         if traced or plan.threads == 1:
             chains, draws = on_host(_in_turn(plan.devices, ensemble.chains, *shared))
-        else:  # the first burst compiles, which may import, so it stays in this thread
-            chains, draws = _in_threads(plan.threads if number else 0, ensemble.chains, *shared)
+        else:  # the first burst compiles, which one thread should do
+            chains, draws = _in_threads(plan.threads if number else 1, ensemble.chains, *shared)
         ensemble = ensemble._replace(chains=chains)
         if traced or number < warming:
             ensemble = select(number < warming, _adapted(ensemble, draws, number), ensemble)
@@ -195,16 +195,13 @@ def _start(key: Array, centre: Array, count: int) -> _Chain:
 
 
 def _in_threads(threads: int, chains: _Chain, *shared: Any) -> tuple[_Chain, _Draw]:
-    """`_in_turn`, with each chain as a task for so many threads; with none, in this one."""
+    """`_in_turn`, with each chain as a task for so many threads."""
 
-    def advance(i: int, stop: Any = None) -> tuple[_Chain, _Draw]:
+    def advance(i: int, stop: threading.Event) -> tuple[_Chain, _Draw]:
         return on_host(_in_turn(None, take(chains, slice(i, i + 1)), *shared))
 
     tasks = [(i,) for i in range(len(chains.key))]
-    if threads:
-        done = dict(map_unordered(advance, tasks, None, threading.Event(), threads))
-    else:
-        done = {i: advance(i) for (i,) in tasks}
+    done = dict(map_unordered(advance, tasks, None, threading.Event(), threads))
     return jax.tree.map(lambda *parts: np.concatenate(parts), *(done[i] for (i,) in tasks))
 
 

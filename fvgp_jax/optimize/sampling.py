@@ -16,7 +16,8 @@ from fvgp_jax.optimize import nuts
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss
-from fvgp_jax.optimize.search import Limits, Status, minimize
+from fvgp_jax.optimize.multistart import BestOf, Proposer, spread_starts
+from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.trees import Params
 
 _MODE_STEPS = 200  # the mode only places the chains, so a rough one will do
@@ -32,7 +33,7 @@ class Samples(NamedTuple):
         r_hat: Rank-normalised split R-hat (Vehtari et al., 2021), for each entry of the
             parameters. Above about 1.01, the chains disagree.
         effective_size: For each entry, how many independent draws they are worth (bulk ESS).
-        divergences: For each chain, how many of its trajectories blew up.
+        divergences: For each chain, how many of its NUTS trajectories blew up.
     """
 
     params: Params
@@ -67,14 +68,16 @@ def sample_loss(
     key: Array,
     loss: Loss,
     searched: Loss,
+    propose: Proposer | None,
     plan: nuts.Plan,
     explain_failure: Callable[[Loss], None],
-    tolerance: float = 1e-3,
+    tolerance: float,
 ) -> Samples:
     """Draws from exp(-loss) as a density of the searched coordinates. JAX must trace the loss.
 
     Args:
         searched: The same loss for the search of its mode, in a form that may compile less.
+        propose: Where else that search should look.
         explain_failure: Raises the reason why the loss is not finite at the start.
         tolerance: Of that search.
     """
@@ -85,17 +88,18 @@ def sample_loss(
         if not free.size:
             raise ValueError("Every parameter is frozen, so there is nothing to sample.")
     steps = plan.chains * (plan.draws + plan.warmup)
-    numbers = 12 * steps * len(lower) + (10 + 3 * plan.chains) * len(free) ** 2  # mass matrices
+    numbers = 12 * steps * len(lower) + 22 * len(free) ** 2  # the curvature and the frames
     call = f"Making {steps:,} draws of {len(free):,} parameters"
     require_memory(numbers, call, "Make fewer, or freeze some of the parameters.")
     limits = Limits.of(loss.space, tolerance, _MODE_STEPS)
-    mode = minimize(LBFGS(), searched, limits, np.zeros(lower.shape, lower.dtype))
+    mode = BestOf(LBFGS())(searched, limits, spread_starts(loss.space, 1), propose)
     if not is_traced(mode) and mode.status == Status.FAILED:
         explain_failure(loss)
     frame, frozen = _laplace(searched, limits, mode.point, free), lower == upper
     xp = namespace(frame, frozen)
     target = _Target(loss, xp.where(frozen, 1, _WALL * xp.linalg.norm(frame.root, axis=1)))
-    places, diverged = nuts.run(key, on_host(target) if plan.devices else target, frame, plan)
+    spread = plan.devices or plan.threads > 1
+    places, diverged = nuts.run(key, on_host(target) if spread else target, frame, plan)
     with jax.numpy_rank_promotion("allow"):
         points = target.point(places)[0]
         values, (r_hat, size) = loss.space.flat(points), on_host(_diagnostics(points, frozen))
@@ -112,7 +116,7 @@ def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.
     spectrum, axes = xp.linalg.eigh((curvature + xp.diag(confined))[free][:, free])
     scales = (abs(spectrum) + _MIN_CURVATURE)[None] ** 0.5
     root = axes / scales
-    if len(free) < len(mode):  # only in an eager call
+    if len(free) < len(mode):
         root = np.eye(len(mode), dtype=root.dtype)[:, free] @ root
     return nuts.Frame(mode, root, axes * scales)
 

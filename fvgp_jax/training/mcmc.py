@@ -1,4 +1,4 @@
-"""`sample_params`: the posterior of the parameters, by the No-U-Turn sampler."""
+"""`sample_params`: the posterior of the parameters, by NUTS and independence steps."""
 
 import warnings
 from collections.abc import Sequence
@@ -23,13 +23,15 @@ from fvgp_jax.optimize.loss import EagerLoss, Loss
 from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import (
     ConvergenceWarning,
     Steps,
     explain_failure,
-    training_loss,
+    loss_of,
 )
 from fvgp_jax.training.priors import LogPrior, Priors
+from fvgp_jax.training.retries import Retries
 from fvgp_jax.training.warm_start import warm_start
 
 _MAX_R_HAT = 1.1  # Gelman and Rubin's limit; the stricter 1.01 would warn of most short runs
@@ -58,27 +60,31 @@ def sample_params(
 
     Args:
         key: A JAX random key.
-        log_prior: A log density of params in natural units; it is flat, in those units, for any
-            entry that it ignores. Without one, a parameter whose range is above zero gets a
-            log-uniform prior, and any other a uniform one.
+        priors: True for the pieces' weak default priors, False for none, or a dict of numpyro
+            distributions. An entry without a prior is log-uniform if its range is above zero, and
+            else uniform.
+        log_prior: A log density, in natural units, of the entries of params that it reads. The
+            others keep their priors.
         chains, draws: How many chains, and how many draws to keep of each.
-        warmup: Steps per chain in which the step size and the mass matrix adapt.
-        target_acceptance: Nearer 1, steps are shorter: slower, with fewer divergences.
+        warmup: Draws per chain in which the sampler adapts, rounded up to a multiple of ten.
+        target_acceptance: Of NUTS. Nearer 1, its steps are shorter: slower, with fewer divergences.
         devices: JAX devices to shard the chains over.
     """
     key = as_key(key)
-    loss = training_loss(
-        model, data, params, bounds, fixed, log_prior, Steps.COMPILED, priors=priors, density=True
-    )
-    loss = warm_start(loss, data).loss
+    parameters = resolve(model, data, params, bounds, fixed, priors)
+    loss = loss_of(parameters, model, data, priors, log_prior, Steps.COMPILED, density=True)
+    retries = Retries.of(parameters, loss)
+    loss = warm_start(loss, data, retries=retries).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
-    samples = posterior_samples(key, loss, plan)
+    samples = posterior_samples(key, loss, plan, retries=retries)
     if not is_traced(samples):
         warn_unless_mixed(samples, "A log_prior, tighter bounds or a higher target_acceptance", 2)
     return placed_like(samples, data)
 
 
-def posterior_samples(key: Array, loss: Loss, plan: nuts.Plan, tolerance: float = 1e-3) -> Samples:
+def posterior_samples(
+    key: Array, loss: Loss, plan: nuts.Plan, tolerance: float = 1e-3, retries: Retries | None = None
+) -> Samples:
     """`sample_loss` for a loss of `Steps.COMPILED`, in the fastest way that its model allows."""
     model, data = loss.objective.model, loss.objective.data
     searched = loss
@@ -86,9 +92,17 @@ def posterior_samples(key: Array, loss: Loss, plan: nuts.Plan, tolerance: float 
         searched = EagerLoss(on_host(loss.objective), loss.space)
     # A function on the host would hold Python's lock, and need not be safe in threads.
     small = is_rowwise(model) and len(data.y) <= CHAINS_THREADED_UP_TO
-    if small and on_cpu(data) and not (plan.devices or solver_of(model).devices):
+    if small and on_cpu(data) and on_cpu() and not (plan.devices or solver_of(model).devices):
         plan = replace(plan, threads=min(cores(), plan.chains))
-    return sample_loss(key, loss, searched, plan, explain_failure, tolerance)
+    return sample_loss(
+        key,
+        loss,
+        searched,
+        retries and replace(retries, loss=searched),
+        plan,
+        explain_failure,
+        tolerance,
+    )
 
 
 def warn_unless_mixed(samples: Samples, remedies: str, stacklevel: int) -> None:

@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 from oracles import assert_close
 from scipy import optimize, sparse
 
+from fvgp_jax import ConvergenceWarning
 from fvgp_jax.gp import GP
 
 X, Y = oracles.problem(30)
@@ -110,6 +111,13 @@ def test_mcmc_gives_the_posterior_mean(size, kernel):
     assert found[0] == pytest.approx(
         np.average(grid, weights=np.exp(log_density - log_density.max())), rel=0.15
     )
+
+
+def test_mcmc_warns_its_caller_of_chains_that_disagree():
+    gp = GP(2, X, Y, H, 0.01)
+    with pytest.warns(ConvergenceWarning, match="R-hat .* larger max_iter") as caught:
+        gp.train([[1e-3, 1e6]] * 3, method="mcmc", max_iter=8)
+    assert caught[0].filename == __file__
 
 
 def test_a_function_as_the_method_and_never_a_worse_model():

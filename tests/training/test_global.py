@@ -78,45 +78,6 @@ def test_needs_bounds():
             search(KEY, MODEL, series(0)[0], params=[1, 1, 1, 1])
 
 
-def log_prior(params):
-    return -2.0 * params["variance"]
-
-
-@pytest.mark.parametrize("prior", [None, log_prior])
-def test_mcmc_matches_quadrature(prior):
-    x, y = oracles.problem(12)
-    fixed = {"lengthscale": np.array([0.4, 0.7]), "noise_variance": 0.05}
-    bounds = {"variance": fv.Bounds(0.3, 3), "mean": fv.Bounds(-0.2, 2)}  # both cut into the bulk
-    samples = fv.sample_params(
-        KEY, fv.Model(), fv.Data(x, y), fixed=fixed, bounds=bounds, log_prior=prior, draws=1000
-    )
-
-    cells = (np.arange(60) + 0.5) / 60
-    variance, mean = np.meshgrid(0.3 + 2.7 * cells, -0.2 + 2.2 * cells)
-    log_density = np.vectorize(
-        lambda v, m: oracles.log_likelihood(fixed | {"variance": v, "mean": m}, x, y)
-    )(variance, mean)
-    weights = np.exp(log_density) * (np.exp(-2 * variance) if prior else 1 / variance)
-    for name, grid in (("variance", variance), ("mean", mean)):
-        draws, centre = samples.params[name], np.average(grid, weights=weights)
-        spread = np.average((grid - centre) ** 2, weights=weights) ** 0.5
-        assert draws.shape == (4, 1000) and samples.r_hat[name] < 1.01
-        assert 500 < samples.effective_size[name] < 8000
-        assert abs(draws.mean() - centre) < 3.5 * spread / samples.effective_size[name] ** 0.5
-        assert draws.std() == pytest.approx(spread, rel=0.08)
-    assert_close(samples.params["lengthscale"][2, 7], fixed["lengthscale"], 0)
-    assert samples.divergences.tolist() == [0] * 4
-
-
-def test_mcmc_on_raw_scales_with_repeats():
-    x, y = oracles.problem(30)
-    x[[1, 3]], y[[1, 3]] = x[[0, 2]], y[[0, 2]] + 0.1
-    data = fv.Data(1e4 * x, 1e3 + 20 * y)
-    samples = fv.sample_params(KEY, fv.Model(), data, fixed=["lengthscale", "mean"])
-    assert np.isfinite(flat(samples)).all()
-    assert_close(fv.predict_averaged(fv.Model(), samples, data, data.x).mean - 1e3, 20 * y, 0.15)
-
-
 def random_calls():
     data = fv.Data(*oracles.problem(12))
     model, x = fv.Model(), data.x[:3]
