@@ -113,10 +113,11 @@ def test_mcmc_gives_the_posterior_mean(size, kernel):
     )
 
 
-def test_mcmc_warns_its_caller_of_chains_that_disagree():
+def test_mcmc_warns_its_caller_of_chains_that_disagree(monkeypatch):
+    monkeypatch.setattr("fvgp_jax.training.mcmc._MAX_R_HAT", 0.5)  # which no chains meet
     gp = GP(2, X, Y, H, 0.01)
     with pytest.warns(ConvergenceWarning, match="R-hat .* larger max_iter") as caught:
-        gp.train([[1e-3, 1e6]] * 3, method="mcmc", max_iter=8)
+        gp.train([[0.05, 5], [0.5, 0.5], [0.8, 0.8]], method="mcmc", max_iter=200)
     assert caught[0].filename == __file__
 
 
