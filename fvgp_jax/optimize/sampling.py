@@ -20,7 +20,6 @@ from fvgp_jax.optimize.multistart import BestOf, Proposer, spread_starts
 from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.trees import Params
 
-_MODE_STEPS = 200  # the mode only places the chains, so a rough one will do
 _MIN_CURVATURE = 0.1  # added in all directions, so that a flat one starts with a width of about 3
 _WALL = 0.25  # in standard deviations; a thicker wall bends a ridge that runs into it
 
@@ -79,7 +78,7 @@ def sample_loss(
         searched: The same loss for the search of its mode, in a form that may compile less.
         propose: Where else that search should look.
         explain_failure: Raises the reason why the loss is not finite at the start.
-        tolerance: Of that search.
+        tolerance: Of that search. The mode only places the chains, so a rough one will do.
     """
     lower, upper = loss.space.lower, loss.space.upper
     free = np.arange(len(lower))  # under a transform, frozen entries are idle dimensions
@@ -91,7 +90,7 @@ def sample_loss(
     numbers = 12 * steps * len(lower) + 22 * len(free) ** 2  # the curvature and the frames
     call = f"Making {steps:,} draws of {len(free):,} parameters"
     require_memory(numbers, call, "Make fewer, or freeze some of the parameters.")
-    limits = Limits.of(loss.space, tolerance, _MODE_STEPS)
+    limits = Limits.of(loss.space, tolerance)
     mode = BestOf(LBFGS())(searched, limits, spread_starts(loss.space, 1), propose)
     if not is_traced(mode) and mode.status == Status.FAILED:
         explain_failure(loss)
