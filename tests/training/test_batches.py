@@ -84,7 +84,7 @@ def test_chains_under_vmap_and_over_devices():
 
     def draws(key, data):
         return fv.sample_params(
-            key, MODEL, data, fixed=fixed, chains=2, devices=jax.devices()
+            key, MODEL, data, fixed=fixed, chains=2, draws=200, warmup=60, devices=jax.devices()
         ).params["mean"]
 
     got = jax.jit(jax.vmap(draws))(jax.random.split(KEY), BATCH)

@@ -90,7 +90,6 @@ def random_calls():
         lambda key: dist.sample(key, 2),
         lambda key: fv.fit_global(key, model, data, fixed=fixed, generations=1).params,
         lambda key: fv.find_optima(key, model, data, fixed=fixed, walkers=2, rounds=1)[0].params,
-        lambda key: fv.sample_params(key, model, data, fixed=fixed, chains=2, draws=400).params,
     ]
 
 

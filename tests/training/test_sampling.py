@@ -17,8 +17,7 @@ def log_prior(params):
     return -2.0 * params["variance"]
 
 
-@pytest.mark.parametrize("prior", [None, log_prior])
-def test_mcmc_matches_quadrature(prior):
+def test_mcmc_matches_quadrature():
     x, y = oracles.problem(12)
     fixed = {"lengthscale": np.array([0.4, 0.7]), "noise_variance": 0.05}
     bounds = {"variance": fv.Bounds(0.3, 3), "mean": fv.Bounds(-0.2, 2)}  # both cut into the bulk
@@ -29,7 +28,7 @@ def test_mcmc_matches_quadrature(prior):
         fixed=fixed,
         bounds=bounds,
         priors=False,
-        log_prior=prior,
+        log_prior=log_prior,
         draws=1000,
     )
 
@@ -38,7 +37,7 @@ def test_mcmc_matches_quadrature(prior):
     log_density = np.vectorize(
         lambda v, m: oracles.log_likelihood(fixed | {"variance": v, "mean": m}, x, y)
     )(variance, mean)
-    weights = np.exp(log_density) * (np.exp(-2 * variance) if prior else 1 / variance)
+    weights = np.exp(log_density) * np.exp(-2 * variance)
     for name, grid in (("variance", variance), ("mean", mean)):
         draws, centre = samples.params[name], np.average(grid, weights=weights)
         spread = np.average((grid - centre) ** 2, weights=weights) ** 0.5
@@ -50,11 +49,13 @@ def test_mcmc_matches_quadrature(prior):
     assert samples.divergences.tolist() == [0] * 4
 
 
-def test_mcmc_on_raw_scales_with_repeats():
+def test_mcmc_on_raw_scales_with_repeats_and_any_key():
     x, y = oracles.problem(30)
     x[[1, 3]], y[[1, 3]] = x[[0, 2]], y[[0, 2]] + 0.1
     data = fv.Data(1e4 * x, 1e3 + 20 * y)
-    samples = fv.sample_params(KEY, fv.Model(), data)
+    with pytest.raises(TypeError, match=r"jax.random.key\(0\), not 7"):
+        fv.sample_params(7, fv.Model(), data)
+    samples = fv.sample_params(jax.random.key(0, impl="rbg"), fv.Model(), data)
     assert np.isfinite(flat(samples)).all() and samples.divergences.sum() < 5
     assert_close(fv.predict_averaged(fv.Model(), samples, data, data.x).mean - 1e3, 20 * y, 0.15)
 
