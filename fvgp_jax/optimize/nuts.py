@@ -129,7 +129,7 @@ def run(key: Array, density: Any, frame: Frame, plan: Plan) -> tuple[Array, Arra
     ensemble = on_host(_Ensemble(chains, frame, np.full((), _ALWAYS_NUTS, frame.centre.dtype)))
     traced, numbers = is_traced(density, ensemble), np.arange(warming + kept, dtype=np.int32)
 
-    def burst(ensemble: _Ensemble, number: Array) -> tuple[_Ensemble, _Draw]:
+    def burst(ensemble: _Ensemble, number: Any) -> tuple[_Ensemble, _Draw]:
         _, frame, acceptance = ensemble
         shared = density, frame, acceptance, number < warming, plan.target_acceptance
         if traced or plan.threads == 1:
@@ -228,7 +228,7 @@ def _burst(
     count = jnp.clip(_BURST * (_ALWAYS_NUTS / acceptance) ** 2, 1, _BURST).astype(np.int32)
 
     def draw(chain: _Chain, with_nuts: Array) -> tuple[_Chain, _Draw]:
-        key = jax.random.wrap_key_data(chain.key, impl=GENERATOR)
+        key = jax.random.wrap_key_data(jnp.asarray(chain.key), impl=GENERATOR)
         key, first, second = jax.random.split(key, 3)
         chain, accepted = _independence_steps(first, chain, standard, proposal, tries)
         # A loop of one pass or none: under vmap, a `cond` would always run both of its branches.

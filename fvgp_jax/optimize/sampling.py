@@ -102,7 +102,8 @@ def sample_loss(
     with jax.numpy_rank_promotion("allow"):
         points = target.point(places)[0]
         values, (r_hat, size) = loss.space.flat(points), on_host(_diagnostics(points, frozen))
-    return Samples(*map(loss.space.unflatten, (values, r_hat, size)), diverged.sum(axis=1))
+    params, r_hat, size = map(loss.space.unflatten, (values, r_hat, size))
+    return Samples(params, r_hat, size, diverged.sum(axis=1))
 
 
 def _laplace(loss: Loss, limits: Limits, mode: Array, free: np.ndarray) -> nuts.Frame:

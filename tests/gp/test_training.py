@@ -105,7 +105,8 @@ def test_mcmc_gives_the_posterior_mean(size, kernel):
     gp = GP(
         2, x, y, H, 0.01, gp_kernel_function=kernel and (lambda a, b, h, gp: kernel(a, b, h, gp))
     )
-    found = gp.train(box, method="mcmc", max_iter=20 if kernel else 200)
+    chains, draws = (1, 20) if kernel else (2, 200)
+    found = gp.train(box, method="mcmc", pop_size=chains, max_iter=draws)
     grid = np.geomspace(0.05, 5, 60)
     log_density = np.array([reference(np.r_[v, 0.5, 0.8], x, y) for v in grid])
     assert found[0] == pytest.approx(
