@@ -1,27 +1,37 @@
-"""`sample_params`: the posterior of the parameters, by the No-U-Turn sampler."""
+"""`sample_params`: the posterior of the parameters, by NUTS and independence steps."""
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced
+from fvgp_jax._base.arrays import Array, is_traced, on_host
 from fvgp_jax._base.devices import as_devices
-from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.placement import on_cpu, placed_like
+from fvgp_jax._base.threads import cores
+from fvgp_jax._base.tuning import CHAINS_THREADED_UP_TO
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import as_key
+from fvgp_jax.inference.problem import runs_eagerly
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import is_rowwise
 from fvgp_jax.optimize import nuts
+from fvgp_jax.optimize.loss import EagerLoss, Loss
 from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
+from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import (
     ConvergenceWarning,
     Steps,
     explain_failure,
-    training_loss,
+    loss_of,
 )
-from fvgp_jax.training.priors import LogPrior
+from fvgp_jax.training.priors import LogPrior, Priors
+from fvgp_jax.training.retries import Retries
 from fvgp_jax.training.warm_start import warm_start
 
 _MAX_R_HAT = 1.1  # Gelman and Rubin's limit; the stricter 1.01 would warn of most short runs
@@ -36,11 +46,12 @@ def sample_params(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    priors: Priors = True,
     log_prior: LogPrior | None = None,
     chains: int = 4,
     draws: int = 500,
     warmup: int = 150,
-    target_acceptance: float = 0.8,
+    target_acceptance: float = 0.95,
     devices: Sequence[Any] | None = None,
 ) -> Samples:
     """Draw from the posterior of the parameters, within their bounds. Works under jit and vmap.
@@ -49,28 +60,60 @@ def sample_params(
 
     Args:
         key: A JAX random key.
-        log_prior: A log density of params in natural units; it is flat, in those units, for any
-            entry that it ignores. Without one, a parameter whose range is above zero gets a
-            log-uniform prior, and any other a uniform one.
+        priors: True for the pieces' weak default priors, False for none, or a dict of numpyro
+            distributions. An entry without a prior is log-uniform if its range is above zero, and
+            else uniform.
+        log_prior: A log density, in natural units, of the entries of params that it reads. The
+            others keep their priors.
         chains, draws: How many chains, and how many draws to keep of each.
-        warmup: Steps per chain in which the step size and the mass matrix adapt.
-        target_acceptance: Nearer 1, steps are shorter: slower, with fewer divergences.
+        warmup: Draws per chain in which the sampler adapts, rounded up to a multiple of ten.
+        target_acceptance: Of NUTS. Nearer 1, its steps are shorter: slower, with fewer divergences.
         devices: JAX devices to shard the chains over.
     """
     key = as_key(key)
-    loss = training_loss(model, data, params, bounds, fixed, log_prior, Steps.COMPILED)
-    loss = warm_start(loss, data).loss
+    parameters = resolve(model, data, params, bounds, fixed, priors)
+    loss = loss_of(parameters, model, data, priors, log_prior, Steps.COMPILED, density=True)
+    retries = Retries.of(parameters, loss)
+    loss = warm_start(loss, data, retries=retries).loss
     plan = nuts.Plan(chains, draws, warmup, target_acceptance, as_devices(devices))
-    samples = sample_loss(key, loss, log_prior is not None, plan, explain_failure)
-    if is_traced(samples):
-        return samples
-    worst = max(leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat))
-    if not worst < _MAX_R_HAT or samples.divergences.sum() > _MAX_DIVERGENT * chains * draws:
-        warnings.warn(
-            f"The chains may not have converged: R-hat reaches {worst:.2f}, with "
-            f"{samples.divergences.sum()} divergences. A log_prior, tighter bounds or a higher "
-            "target_acceptance usually help.",
-            ConvergenceWarning,
-            2,
-        )
+    samples = posterior_samples(key, loss, plan, retries=retries)
+    if not is_traced(samples):
+        warn_unless_mixed(samples, "A log_prior, tighter bounds or a higher target_acceptance", 2)
     return placed_like(samples, data)
+
+
+def posterior_samples(
+    key: Array, loss: Loss, plan: nuts.Plan, tolerance: float = 1e-3, retries: Retries | None = None
+) -> Samples:
+    """`sample_loss` for a loss of `Steps.COMPILED`, in the fastest way that its model allows."""
+    model, data = loss.objective.model, loss.objective.data
+    searched = loss
+    if runs_eagerly(model, len(data.y), data):  # too few steps to compile for this size
+        searched = EagerLoss(on_host(loss.objective), loss.space)
+    # A function on the host would hold Python's lock, and need not be safe in threads.
+    small = is_rowwise(model) and len(data.y) <= CHAINS_THREADED_UP_TO
+    if small and on_cpu(data) and on_cpu() and not (plan.devices or solver_of(model).devices):
+        plan = replace(plan, threads=min(cores(), plan.chains))
+    return sample_loss(
+        key,
+        loss,
+        searched,
+        retries and replace(retries, loss=searched),
+        plan,
+        explain_failure,
+        tolerance,
+    )
+
+
+def warn_unless_mixed(samples: Samples, remedies: str, stacklevel: int) -> None:
+    """Warn of chains that disagree or diverge; `stacklevel` is counted from the caller."""
+    worst = np.max([leaf.max(initial=1) for leaf in jax.tree.leaves(samples.r_hat)])
+    chains, draws, *_ = jax.tree.leaves(samples.params)[0].shape
+    divergences = samples.divergences.sum()
+    if not worst < _MAX_R_HAT or divergences > _MAX_DIVERGENT * chains * draws:
+        warnings.warn(
+            f"The chains may not have converged: R-hat reaches {worst:.2f}, with {divergences} "
+            f"divergences. {remedies} usually help.",
+            ConvergenceWarning,
+            stacklevel + 1,
+        )

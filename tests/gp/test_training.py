@@ -9,6 +9,7 @@ from distributed import Client, LocalCluster
 from oracles import assert_close
 from scipy import optimize, sparse
 
+from fvgp_jax import ConvergenceWarning
 from fvgp_jax.gp import GP
 
 X, Y = oracles.problem(30)
@@ -104,12 +105,21 @@ def test_mcmc_gives_the_posterior_mean(size, kernel):
     gp = GP(
         2, x, y, H, 0.01, gp_kernel_function=kernel and (lambda a, b, h, gp: kernel(a, b, h, gp))
     )
-    found = gp.train(box, method="mcmc", max_iter=25 if kernel else 200)
+    chains, draws = (1, 20) if kernel else (2, 200)
+    found = gp.train(box, method="mcmc", pop_size=chains, max_iter=draws)
     grid = np.geomspace(0.05, 5, 60)
     log_density = np.array([reference(np.r_[v, 0.5, 0.8], x, y) for v in grid])
     assert found[0] == pytest.approx(
         np.average(grid, weights=np.exp(log_density - log_density.max())), rel=0.15
     )
+
+
+def test_mcmc_warns_its_caller_of_chains_that_disagree(monkeypatch):
+    monkeypatch.setattr("fvgp_jax.training.mcmc._MAX_R_HAT", 0.5)  # which no chains meet
+    gp = GP(2, X, Y, H, 0.01)
+    with pytest.warns(ConvergenceWarning, match="R-hat .* larger max_iter") as caught:
+        gp.train([[0.05, 5], [0.5, 0.5], [0.8, 0.8]], method="mcmc", max_iter=200)
+    assert caught[0].filename == __file__
 
 
 def test_a_function_as_the_method_and_never_a_worse_model():
