@@ -1,9 +1,13 @@
 """The `GP` class and MCMC against fvGP 4.10: training, sampling, and an add-a-point loop."""
 
+import os
+from unittest import mock
+
 import numpy as np
 
 from benchmarks.harness import arguments, at_its_best, digits, header, isolated, once, row
 
+_KEPT = str(2**30)  # bytes
 BOX = np.array([[0.01, 100]] + [[0.01, 10]] * 3)
 
 
@@ -110,7 +114,10 @@ def least_effective_size(draws):
 
 def compare_chains(seed):
     """Effective samples per second: ours, first and later, and fvGP's; and how the means differ."""
-    ours, peer = isolated(our_chains, seed), isolated(their_chain, seed, threads=1)
+    ours = isolated(our_chains, seed)
+    # fvGP is 1.6 times as fast if glibc keeps the memory of its matrices between steps.
+    with mock.patch.dict(os.environ, MALLOC_MMAP_THRESHOLD_=_KEPT, MALLOC_TRIM_THRESHOLD_=_KEPT):
+        peer = isolated(their_chain, seed, threads=1)
     size, their_size = (least_effective_size(result["draws"]) for result in (ours, peer))
     apart = ours["draws"].mean(axis=(0, 1)) - peer["draws"].mean(axis=(0, 1))
     worst = np.abs(apart / ours["draws"].std(axis=(0, 1))).max()
