@@ -9,7 +9,8 @@ from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
 
 _RIDGE = 1e-3  # lets the least-squares start take constant and repeated columns
-_VAGUE = 10  # the priors' scale, in spreads of y: it matters only where the data say nothing
+# The priors' scales, in spreads of y. A wider one would let the mean drift with a large variance.
+_MEAN_SCALE, _SLOPE_SCALE = 2, 10
 
 
 @with_defaults(lambda hints: {})
@@ -20,7 +21,7 @@ def zero(x: Array, params: Params) -> Array:
 
 def _constant_defaults(hints: Hints) -> Defaults:
     centre, spread = hints.mean(hints.y), hints.spread(hints.y)
-    return {"mean": Parameter.location(centre, spread, Hyperprior(centre, _VAGUE * spread))}
+    return {"mean": Parameter.location(centre, spread, Hyperprior(centre, _MEAN_SCALE * spread))}
 
 
 @with_defaults(_constant_defaults)
@@ -36,7 +37,9 @@ def _linear_defaults(hints: Hints) -> Defaults:
     slope = xp.linalg.solve(scaled.T @ scaled + ridge, scaled.T @ (hints.y - hints.mean(hints.y)))
     step = hints.spread(hints.y) / spread
     return _constant_defaults(hints) | {
-        "slope": Parameter.location(slope / spread, step, Hyperprior(0 * step, _VAGUE * step)),
+        "slope": Parameter.location(
+            slope / spread, step, Hyperprior(0 * step, _SLOPE_SCALE * step)
+        ),
         "origin": Parameter.frozen(origin),
     }
 

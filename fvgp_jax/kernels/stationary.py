@@ -41,10 +41,10 @@ _REPEAT_FACTOR = 0.2  # each repeat of a term in a sum starts this much shorter,
 _SHORTEST_START = 1e-3  # of the first term's, which keeps many repeats inside the range
 _SUPPORT = 4  # length scales, at which a Matérn kernel has all but vanished too
 
-# The priors' centres, as multiples of the starts, and their scales. They lean to a smooth function
+# The priors' centres, as multiples of the starts, scales and tails. They lean to a smooth function
 # of which the data show only a part, as held-out rows of small real tables do.
 _VARIANCE_CENTRE, _VARIANCE_SCALE, _VARIANCE_TAIL = 3.0, 4.0, 2.0
-_LENGTH_CENTRE, _LENGTH_SCALE = 9.0, 1.5
+_LENGTH_CENTRE, _LENGTH_SCALE, _LENGTH_TAIL = 13.0, 1.2, 6.0
 
 
 def variance_default(hints: Hints) -> Parameter:
@@ -61,7 +61,7 @@ def lengthscale_default(hints: Hints) -> Parameter:
     spread, (low, high) = hints.spread(hints.x), _LENGTH_RANGE
     shorter = max(_REPEAT_FACTOR**hints.rank, _SHORTEST_START)
     start = _START_LENGTH * math.sqrt(len(spread)) * shorter * spread
-    prior = Hyperprior(_LENGTH_CENTRE * start, _LENGTH_SCALE, pooled=True)
+    prior = Hyperprior(_LENGTH_CENTRE * start, _LENGTH_SCALE, _LENGTH_TAIL, pooled=True)
     return Parameter.positive(start, low * spread, high * spread, prior)
 
 

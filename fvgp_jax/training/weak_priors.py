@@ -10,23 +10,30 @@ from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.varied import Varied
 
-# How pooled entries are drawn to their mean. The more there are, the more a few points can overfit
-# them, so the tail gets lighter with their number. It stays heavy enough to switch a column off.
-_POOL_SCALE, _POOL_TAIL_EACH, _POOL_TAIL_MOST = 0.25, 0.3, 5.0
+# Pooled entries are drawn to their mean with this sd, and one can leave at a cost of so many nats.
+# The more there are, the more a few points can overfit them, so the cost grows with their number.
+_POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.2, 0.33, 5.0
 _TINY = 1e-14  # of the centre: a scale whose range includes zero counts as no smaller
 _UNUSED = Hyperprior(1.0, 1.0)
 
 
 class _Term(NamedTuple):
-    """Minus the log of Student's density at z, and the precision h with which its slope is h z."""
+    """Minus a log density at z, and the precision h with which its slope is h z."""
 
     penalty: Array
     precision: Array
 
     @staticmethod
-    def at(z: Array, scale: Array | float, tail: Array) -> "_Term":
+    def student(z: Array, scale: Array, tail: Array) -> "_Term":
         ratio = 1 + (z / scale) ** 2 / tail
         return _Term(tail / 2 * namespace(ratio).log(ratio), 1 / (scale**2 * ratio))
+
+    @staticmethod
+    def bounded(z: Array, scale: float, most: Array) -> "_Term":
+        """Geman and McClure's penalty: even Student's would keep a column from switching off."""
+        normal = (z / scale) ** 2 / 2
+        share = most / (most + normal)
+        return _Term(share * normal, (share / scale) ** 2)
 
 
 @pytree
@@ -79,9 +86,9 @@ class WeakPriors:
         xp = namespace(self, values)
         z = xp.where(self.is_scale, self.log_ratio(values), values - self.centre)
         mean, size = self._pooled(z)
-        tail = xp.minimum(_POOL_TAIL_EACH * size, _POOL_TAIL_MOST)
-        terms = _Term.at(mean, self.scale, self.tail), _Term.at(z - mean, _POOL_SCALE, tail)
-        return z, mean, size, *terms
+        cost = xp.minimum(_POOL_COST_EACH * size, _POOL_COST_MOST)
+        common = _Term.student(mean, self.scale, self.tail)
+        return z, mean, size, common, _Term.bounded(z - mean, _POOL_SCALE, cost)
 
     def _rate(self, values: Array) -> Array:
         """The derivative of z in the values."""
