@@ -171,7 +171,7 @@ class ParameterPrior:
             & (space.low < space.high)[entries]
             & (isinstance(priors, Mapping) or bool(priors))
         )
-        weak = WeakPriors.of(leaves, varied, wanted, space.start.dtype)
+        weak = replace(WeakPriors.of(leaves, varied, wanted, space.start.dtype), sampled=density)
         powers = None
         if density:  # the user's is one of the value, and a default one of a scale's logarithm
             of_value = _scattered(~read, entries, len(space.start)) == 0

@@ -13,6 +13,9 @@ from fvgp_jax.parameters.varied import Varied
 # Pooled entries are drawn to their mean with this sd, and one can leave at a cost of so many nats.
 # The more there are, the more a few points can overfit them, so the cost grows with their number.
 _POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.2, 0.33, 5.0
+_SAMPLED_SCALE = (
+    0.3  # of Student's t, which stands for that in a sampler, with the cost as its tail
+)
 _TINY = 1e-14  # of the centre: a scale whose range includes zero counts as no smaller
 _UNUSED = Hyperprior(1.0, 1.0)
 
@@ -24,7 +27,7 @@ class _Term(NamedTuple):
     precision: Array
 
     @staticmethod
-    def student(z: Array, scale: Array, tail: Array) -> "_Term":
+    def student(z: Array, scale: Array | float, tail: Array) -> "_Term":
         ratio = 1 + (z / scale) ** 2 / tail
         return _Term(tail / 2 * namespace(ratio).log(ratio), 1 / (scale**2 * ratio))
 
@@ -46,6 +49,7 @@ class WeakPriors:
     is_scale: Array
     counts: Array
     pools: tuple[tuple[int, int], ...] = field(metadata=STATIC)  # ranges of entries
+    sampled: bool = field(default=False, metadata=STATIC)
 
     @staticmethod
     def of(parameters: list[Parameter], varied: Varied, wanted: Array, dtype: Any) -> "WeakPriors":
@@ -88,6 +92,8 @@ class WeakPriors:
         mean, size = self._pooled(z)
         cost = xp.minimum(_POOL_COST_EACH * size, _POOL_COST_MOST)
         common = _Term.student(mean, self.scale, self.tail)
+        if self.sampled:  # most of the mass would lie in a flat tail, which no search notices
+            return z, mean, size, common, _Term.student(z - mean, _SAMPLED_SCALE, cost)
         return z, mean, size, common, _Term.bounded(z - mean, _POOL_SCALE, cost)
 
     def _rate(self, values: Array) -> Array:
