@@ -25,7 +25,8 @@ _LEAST_EXPONENT, _EXPONENTS = 20, 32
 
 _NUMBER = r"[-+]?[$€£]?(\d[\d,]*\.?\d*|\.\d+)([eE][-+]?\d+)?%?"
 _DATE = r"(\d{4}[-/]\d\d?([-/]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([T ]\d.*)?"
-_NUMBER_OR_TIME = re.compile(rf"{_NUMBER}|{_DATE}|\d\d?:\d\d(:[\d.]+)?")
+_MONTH = r"(\d\d?[- ])?(Jan|Feb|Ma[ry]|Apr|Ju[nl]|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?[- ](\d\d?, )?\d{4}"
+_NUMBER_OR_TIME = re.compile(rf"{_NUMBER}|{_DATE}|{_MONTH}|\d\d?:\d\d(:[\d.]+)?")
 
 
 def as_level(value: Any) -> Level | None:

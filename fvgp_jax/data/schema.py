@@ -2,6 +2,7 @@
 
 import datetime
 import reprlib
+import zlib
 import zoneinfo
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -107,6 +108,13 @@ class Schema:
         """The labels if they are text, else None."""
         return self.labels if are_names(self.labels) else None
 
+    def checksums(self, width: int) -> np.ndarray:
+        """Of each column's name, (width,), or 0 if it has none. Unlike names, they pass jit."""
+        names = (column.name for column in self.of_width(width))
+        return np.array(
+            [zlib.crc32(ascii(n).encode()) * isinstance(n, str) for n in names], np.uint32
+        )
+
     def of_width(self, width: int) -> tuple[Column, ...]:
         """One `Column` for each column of x."""
         return (*self.columns, *[Column()] * width)[:width]
@@ -119,7 +127,7 @@ class Schema:
         order = self._order(given, name, width)
         x = x if order == sorted(order) else x[:, np.array(order)]
         theirs = given.of_width(width)
-        for i, own in enumerate(self.of_width(width)):
+        for i, own in enumerate(self.of_width(min(width, known.shape[1]))):
             other = theirs[order[i]]
             if not _comparable(own, other, known, x, i):
                 note = "" if CATEGORY in (own.kind, other.kind) else "; numbers count as seconds"

@@ -123,9 +123,21 @@ def condition(model: Model, params: Any, data: Data) -> Posterior:
     if "prior_spread" in getattr(params, "_fields", ()):
         if np.ndim(params.log_likelihood):
             raise ValueError("The fit is a batch. Use jax.vmap over it and over the data.")
+        _require_same_order(getattr(params, "column_checksums", None), require_single(data))
         params = jax.tree.map(lambda leaf: leaf, params)  # new dicts, which the fit does not share
         return _conditioned(model, params.params, data, params.prior_spread)
     return _conditioned(model, params, data, None)
+
+
+def _require_same_order(checksums: Array | None, data: Data) -> None:
+    if checksums is None or is_traced(checksums):
+        return
+    fitted, given = np.asarray(checksums).tolist(), data.schema.checksums(data.x.shape[1]).tolist()
+    if fitted != given and sorted(fitted) == sorted(given):
+        raise ValueError(
+            f"data has its columns in the order {list(data.schema.labels)}, but the fit had them "
+            "in another, which its parameters follow. Pass them in that order."
+        )
 
 
 def _conditioned(model: Model, params: Params, data: Data, spread: list[Array] | None) -> Posterior:

@@ -22,6 +22,8 @@ __all__ = ["periodic", "quasi_periodic"]
 _PHASE_STEP = 0.25  # cycles: a change of period that shifts the phase this far over the data
 _LONGEST = 10  # spans of the data, over which a cycle is only a bend
 _SMOOTHNESS_RANGE = 1e-2, 1e3  # of the unitless lengthscale: from spikes to a constant
+# Its prior is firm, since a cycle of spikes can join up any noise at some period.
+_SMOOTH_CENTRE, _SMOOTH_SCALE, _SMOOTH_TAIL = 2.0, 0.7, 30.0
 
 
 def _periodic_defaults(hints: Hints) -> Defaults:
@@ -39,11 +41,10 @@ def _periodic_defaults(hints: Hints) -> Defaults:
     step = _PHASE_STEP * period * xp.minimum(period / span, 1)
     ends = xp.minimum(shortest, period), _LONGEST * xp.maximum(span, period)
     smoothness = xp.ones_like(period) * len(period) ** 0.5
+    prior = Hyperprior(_SMOOTH_CENTRE * smoothness, _SMOOTH_SCALE, _SMOOTH_TAIL, pooled=True)
     return {
         "variance": variance_default(hints),
-        "lengthscale": Parameter.positive(
-            smoothness, *_SMOOTHNESS_RANGE, Hyperprior(smoothness, 1.5, pooled=True)
-        ),
+        "lengthscale": Parameter.positive(smoothness, *_SMOOTHNESS_RANGE, prior),
         "period": Parameter(period, *ends, step, True, seek=OtherPeriods(columns, hints.y)),
     }
 

@@ -62,7 +62,7 @@ def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neigh
 
 def _fit(log_likelihood: Any, **fields: Any) -> Fit:
     """A fit that was saved without priors had no default ones. Its params count as known."""
-    later = {"log_posterior": log_likelihood, "prior_spread": []}
+    later = {"log_posterior": log_likelihood, "prior_spread": [], "column_checksums": None}
     return Fit(log_likelihood=log_likelihood, **later | fields)
 
 
@@ -99,7 +99,10 @@ RECORDS = {
     "Data": Record(Data, _data_fields, _data),
     "Bounds": _plain(Bounds, "low high"),
     "Fit": _plain(
-        Fit, "params log_likelihood converged status steps bounds log_posterior prior_spread", _fit
+        Fit,
+        "params log_likelihood converged status steps bounds "
+        "log_posterior prior_spread column_checksums",
+        _fit,
     ),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
     "Posterior": _conditioned(Posterior, "model params data prior_spread", posterior_readings),

@@ -102,6 +102,8 @@ def fit_many(
             fits[i] = found
             bar.update(len(set(chunks[i])))
     whole = jax.tree.map(lambda *parts: np.concatenate(parts), *(fits[i] for i in sorted(fits)))
+    names = np.tile(datasets[0].schema.checksums(datasets[0].x.shape[1]), (len(whole.steps), 1))
+    whole = whole._replace(column_checksums=names)
     return placed_like(
         take(whole, np.unique(np.concatenate(chunks), return_index=True)[1]), datasets[0]
     )

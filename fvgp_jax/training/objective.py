@@ -63,6 +63,7 @@ class Fit(NamedTuple):
         bounds: A `Bounds` whose ends are each a pytree like `params`: the box that was searched.
         log_posterior: What was maximised: `log_likelihood` plus the log prior, up to a constant.
         prior_spread: What `condition` needs to know of the priors and the bounds.
+        column_checksums: Of the data's column names, so that `condition` notices another order.
     """
 
     params: Params
@@ -73,6 +74,7 @@ class Fit(NamedTuple):
     bounds: Bounds
     log_posterior: Array
     prior_spread: list[Array]
+    column_checksums: Array
 
 
 @pytree
@@ -207,5 +209,6 @@ def result(loss: Loss, outcome: Outcome, data: Data) -> Fit:
         box,
         -value,
         objective.prior.spread(space, point),
+        data.schema.checksums(data.x.shape[1]),
     )
     return found if traced else placed_like(found, data)

@@ -152,6 +152,9 @@ class Retries:
     def _restarts(self, i: int, seek: Seeker, now: Array, usual: Array, residuals: Array) -> Clues:
         xp, own, term = namespace(now, usual, residuals), self._leaf(i), self._per_entry("term")
         restarted = term == self.roles[i].term
+        if self.roles[i].is_period:  # the cycle may have carried the trend, which must take it back
+            cycles = np.isin(term, [role.term for role in self.roles if role.is_period])
+            restarted = restarted | ((self._per_entry("is_length") > 0) & ~cycles & (now > usual))
         quieter = xp.clip(_NOISE_LEFT * now, usual / _FAR, usual)
         rest = xp.where(self._per_entry("is_noise") > 0, quieter, xp.where(restarted, usual, now))
         values, evidence = seek(residuals, now[own])

@@ -154,3 +154,11 @@ def test_the_units_of_the_values_do_not_matter(found, scale):
     data = fv.Data(X, scale * Y)
     got = fv.predict(fv.condition(MODEL, fv.fit(MODEL, data, tolerance=1e-10), data), NEW).std
     assert_close(got / scale, fv.predict(fv.condition(MODEL, found, DATA), NEW).std, 1e-5)
+
+
+def test_another_order_of_named_columns_is_refused():
+    data, swapped = (fv.Data({name: X[:, "ab".index(name)] for name in o}, Y) for o in ("ab", "ba"))
+    found = fv.fit(MODEL, data)
+    fv.condition(MODEL, found, data)
+    with pytest.raises(ValueError, match="the fit had them in another"):
+        fv.condition(MODEL, found, swapped)

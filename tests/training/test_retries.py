@@ -82,3 +82,10 @@ def test_ordinary_problems_end_as_high_as_from_the_truth():
         found, best = fv.fit(model, data), fv.fit(model, data, params=truth, retries=0)
         missed += [(seed, kind)] * bool(found.log_posterior < best.log_posterior - 2)
     assert not missed
+
+
+def test_white_noise_is_not_taken_for_a_cycle():
+    for seed in range(20):
+        y = np.random.default_rng(seed).normal(size=60)
+        found = fv.fit(fv.Model(periodic), fv.Data(np.arange(60), y))
+        assert found.params["noise_variance"] > 0.6 * y.var()
