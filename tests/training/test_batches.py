@@ -20,13 +20,13 @@ two_devices = pytest.mark.skipif(jax.device_count() != 2, reason="a CPU is split
 
 @pytest.fixture(scope="module")
 def lone():
-    return flat([fv.fit(MODEL, data).log_likelihood for data in MEMBERS])
+    return flat([fv.fit(MODEL, data).log_posterior for data in MEMBERS])
 
 
 def test_fit_many_keeps_the_order_and_matches_lone_fits(lone):
     found = fv.fit_many(MODEL, MEMBERS * 30)  # more members than slots, in several chunks
     assert found.converged.all() and found.params["lengthscale"].shape == (210, 2)
-    np.testing.assert_allclose(found.log_likelihood, np.tile(lone, 30), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found.log_posterior, np.tile(lone, 30), atol=1e-4, rtol=0)
 
 
 def test_fit_many_over_devices_with_options():
@@ -59,7 +59,7 @@ def test_fit_many_loses_no_result_to_a_killed_worker(lone, tmp_path):
             MODEL, MEMBERS[:2] * 2, client=client, log_prior=fatal_once, max_memory=2e5
         )
     assert marker.exists() and found.log_likelihood.dtype == np.float64
-    np.testing.assert_allclose(found.log_likelihood, np.tile(lone[:2], 2), atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found.log_posterior, np.tile(lone[:2], 2), atol=1e-4, rtol=0)
 
 
 def test_global_fits_posteriors_and_draws_under_vmap():
@@ -187,7 +187,7 @@ def test_a_sharded_solver_takes_placed_data():
     found = fv.fit(model, data)
     value = fv.condition(model, found.params, data).log_likelihood
     assert_close(value, oracles.log_likelihood(jax.device_get(found.params), x, y))
-    assert_close(found.log_likelihood, fv.fit(MODEL, MEMBERS[0]).log_likelihood, 1e-4)
+    assert_close(found.log_posterior, fv.fit(MODEL, MEMBERS[0]).log_posterior, 1e-4)
     assert all(leaf.devices() == {device} for leaf in jax.tree.leaves((found, value)))
 
 
@@ -196,10 +196,10 @@ def test_a_sharded_solver_takes_placed_data():
 def test_devices_inside_a_users_mesh(kind, lone):
     model, data = fv.Model(solver=fv.Vecchia(29, jax.devices())), MEMBERS[0]
     with jax.set_mesh(jax.make_mesh((2,), ("mine",), (kind,))):
-        assert_close(fv.fit(model, data).log_likelihood, lone[0], 1e-4)
+        assert_close(fv.fit(model, data).log_posterior, lone[0], 1e-4)
         if kind == jax.sharding.AxisType.Explicit:
             found = fv.fit_many(model, [data, data], devices=jax.devices())
-            assert_close(found.log_likelihood, lone[[0, 0]], 1e-4)
+            assert_close(found.log_posterior, lone[[0, 0]], 1e-4)
         with pytest.raises(ValueError, match="set_mesh"):
             fv.fit_many(MODEL, [data], devices=jax.devices()[:1])
 
@@ -208,7 +208,7 @@ def test_devices_inside_a_users_mesh(kind, lone):
 def test_arrays_that_are_sharded_over_explicit_axes(lone):
     def pipeline(data):
         found = fv.fit(MODEL, data)
-        return found.log_likelihood, fv.condition(MODEL, PARAMS, data)
+        return found.log_posterior, fv.condition(MODEL, PARAMS, data)
 
     x, y = MEMBERS[0].x, MEMBERS[0].y
     with jax.set_mesh(jax.make_mesh((2,), ("mine",), (jax.sharding.AxisType.Explicit,))):
