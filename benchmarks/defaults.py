@@ -1,5 +1,8 @@
 """Can the defaults be trusted? Error bars, the search, accuracy, mixing, and what they cost."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 
 from benchmarks.harness import arguments, at_its_best, digits, header, isolated, load, row, timed
@@ -63,7 +66,7 @@ def botorch(x, y, new):
     fit_gpytorch_mll(ExactMarginalLogLikelihood(gp.likelihood, gp))
     with torch.no_grad():
         post = gp.posterior(new, observation_noise=True)
-    return post.mean.numpy().ravel(), post.variance.numpy().ravel()
+        return post.mean.numpy().ravel(), post.variance.numpy().ravel()
 
 
 def cross_validated(predict, paths):
@@ -115,8 +118,8 @@ def gaps(seeds):
     import jax
 
     import fvgp_jax as fv
-    from tests.problems import problem
 
+    problem = runpy.run_path(Path(__file__).parents[1] / "tests/problems.py")["problem"]
     found = []
     for seed in seeds:
         _, model, data, truth = problem(seed)

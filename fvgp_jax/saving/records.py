@@ -62,7 +62,11 @@ def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neigh
 
 def _fit(log_likelihood: Any, **fields: Any) -> Fit:
     """A fit that was saved without priors had no default ones. Its params count as known."""
-    later = {"log_posterior": log_likelihood, "prior_spread": [], "column_checksums": None}
+    later: dict[str, Any] = {
+        "log_posterior": log_likelihood,
+        "prior_spread": [],
+        "column_checksums": None,
+    }
     return Fit(log_likelihood=log_likelihood, **later | fields)
 
 
