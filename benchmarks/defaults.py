@@ -14,7 +14,7 @@ TABLES = {
         datasets/mtcars/mpg ISLR/Hitters/Salary datasets/swiss/Fertility datasets/airquality/Ozone
         datasets/stackloss/stack.loss datasets/LifeCycleSavings/sr datasets/trees/Volume
         carData/Prestige/prestige MASS/cpus/perf/estperf MASS/topo/z""",
-    "twelve that set no constant": """carData/Freedman/crime carData/Florida/BUCHANAN/Total
+    "twelve others": """carData/Freedman/crime carData/Florida/BUCHANAN/Total
         carData/States/SATM/SATV MASS/cement/y MASS/road/deaths MASS/steam/Press
         robustbase/salinity/Y robustbase/education/Y robustbase/wood/y boot/nuclear/cost
         ISLR/Auto/mpg datasets/Orange/circumference""",
