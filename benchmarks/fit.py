@@ -1,4 +1,4 @@
-"""`fit(Model(), data)` on raw data, in a new process, against scikit-learn on standardised data.
+"""Maximum likelihood on raw data, in a new process, against scikit-learn on standardised data.
 
 The model is Matérn-3/2 with one length scale per dimension, a constant mean and learned noise.
 """
@@ -12,7 +12,7 @@ def fvgp_jax(x, y):
     import fvgp_jax as fv
 
     def call():
-        return fv.fit(fv.Model(), fv.Data(x, y))
+        return fv.fit(fv.Model(), fv.Data(x, y), priors=False)
 
     first, found = once(call)
     return {"first": first, "later": once(call)[0], "likelihood": float(found.log_likelihood)}
