@@ -2,7 +2,7 @@
 
 With g the slope of the predicted mean in the parameters and Σ their covariance, it gains gᵀ Σ g.
 For those of a linear mean, that is universal kriging. Those of the covariance count twice, since
-the plain variance at the fitted values is too small by as much again (Harville and Jeske, 1992).
+the plain variance at the fitted values is too small by as much again.
 """
 
 from dataclasses import field, replace
@@ -19,10 +19,10 @@ from fvgp_jax.solvers.protocol import Factor
 from fvgp_jax.solvers.triangular import inverse_root
 
 # A fitted trend absorbs the slowest part of the process, so the fit sees too little of that part,
-# and the trend looks surer than it is. Its variance grows by this gain times the share of the
-# residual that it could be mistaken for, up to this share for each of its first two parameters.
-# Both are set by simulation.
-_TREND_GAIN, _MOST_MISTAKEN = 30.0, 0.2
+# and the trend looks surer than it is. Its variance grows by this gain times the cube of the share
+# of the process that it could be mistaken for, up to this share for each of its first two
+# parameters. That fades by this power of what the process explains. All are set by simulation.
+_TREND_GAIN, _MOST_MISTAKEN, _FADING = 350.0, 0.25, 0.75
 
 
 @pytree
@@ -32,13 +32,19 @@ class Allowance:
     Attributes:
         x, kept: What the factor needs for the slopes.
         root: From slopes, (M, 2 Q), to loadings, (M, Q + 1).
+        noise_inflation: The factor on the model's noise.
     """
 
     varied: Varied = field(metadata=STATIC)
     x: Array
     kept: Any
     root: Array
-    inflation: Array
+    noise_inflation: Array
+
+    @property
+    def inflation(self) -> Array:
+        """The function's share of the variance is as uncertain again as the overall scale."""
+        return self.noise_inflation**2
 
     @staticmethod
     def of(
@@ -62,13 +68,14 @@ class Allowance:
         total = xp.where(total > 0, total, 1)
         left = factor.sites.finite_noise * factor.solved_residual(prior, weights)
         explained = xp.maximum(1 - left @ left / total, np.finfo(x.dtype).eps)
-        most = _MOST_MISTAKEN * xp.minimum(xp.sum(root * (found.mean_information @ root)), 2)
-        mistaken = xp.minimum(xp.sum((found.trend @ root) ** 2) / total, most)
-        widened = 1 + _TREND_GAIN * scaled * mistaken * explained**0.5
+        trends = xp.sum(root * (found.mean_information @ root))
+        share = xp.sum((found.trend @ root) ** 2) / total - trends * (1 - explained) / count
+        mistaken = xp.clip(share / explained, 0, _MOST_MISTAKEN * xp.minimum(trends, 2))
+        widened = 1 + _TREND_GAIN * scaled * mistaken**3 * explained**_FADING
 
         # With other data than the fit had, the mean's parameters are off their optimum by a step.
         step = root @ (found.score @ root)
-        of_mean = xp.column_stack([(inflation * widened) ** 0.5 * root, step])
+        of_mean = xp.column_stack([inflation * widened**0.5 * root, step])
         of_covariance = xp.column_stack([2**0.5 * root, 0 * step])
         return Allowance(varied, x, found.kept, xp.vstack([of_mean, of_covariance]), inflation)
 

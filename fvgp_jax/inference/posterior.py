@@ -73,7 +73,7 @@ class State(NamedTuple):
 
     def noise(self, prior: Prior, x: Array) -> Array:
         """The variance that the model's noise adds to a new measurement, (M,)."""
-        return prior.noise(x) * (self.allowance.inflation if self.allowance else 1)
+        return prior.noise(x) * (self.allowance.noise_inflation if self.allowance else 1)
 
 
 @conditioned_pytree

@@ -68,7 +68,7 @@ def test_the_kernels_parameters_count_twice_by_their_average_information():
     inflation = post.state.allowance.inflation
     expected = inflation * oracles.posterior(at(0), X, Y, NEW)[1]
     expected += 2 * slopes.T @ np.linalg.solve(precision, slopes)
-    assert 1 < inflation < np.exp(3 / 40)  # which it would be if both set the scale
+    assert 1 < inflation < np.exp(2 * 3 / 40)  # which it would be if both set the scale
     assert_close(fv.covariance(post, NEW), expected, 1e-7)
 
 
@@ -162,3 +162,18 @@ def test_another_order_of_named_columns_is_refused():
     fv.condition(MODEL, found, data)
     with pytest.raises(ValueError, match="the fit had them in another"):
         fv.condition(MODEL, found, swapped)
+
+
+@pytest.mark.parametrize("size", [10, 30])
+def test_bands_cover_a_process_with_a_trend(size):
+    """Inside the data and beyond it, with a length scale of a tenth of its span."""
+    rng, inside = np.random.default_rng(size), []
+    truth = {"variance": 1.0, "lengthscale": 0.1, "noise_variance": 1e-9}
+    for _ in range(150):
+        x = np.r_[rng.uniform(size=size + 20), rng.uniform(1, 2, 20)][:, None]
+        f = np.linalg.cholesky(oracles.noisy_covariance(truth, x)) @ rng.normal(size=len(x))
+        f += 3 * rng.normal() * x[:, 0]
+        data = fv.Data(x[:size], f[:size] + 0.3 * rng.normal(size=size))
+        got = fv.predict(fv.condition(TREND, fv.fit(TREND, data), data), x[size:])
+        inside.append(np.reshape(np.abs(got.mean - f[size:]) < 1.96 * got.std, (2, 20)))
+    assert np.mean(inside, axis=(0, 2)) == pytest.approx([0.95, 0.95], abs=0.03)
