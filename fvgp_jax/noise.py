@@ -12,8 +12,8 @@ from fvgp_jax.parameters.trees import Params
 # from data without noise, as near as a factorisation allows, to data that is all noise.
 _START, _LOW, _HIGH = 0.1, 1e-10, 1e3
 # The prior's centre, scale and tail. It keeps a few points from passing for free of noise, and its
-# Cauchy tail lets many points do so.
-_CENTRE, _SCALE, _TAIL = 0.135, 1.5, 2.0
+# heavy tail lets many points do so.
+_CENTRE, _SCALE, _TAIL = 0.135, 1.1, 1.0
 
 
 def noise_default(hints: Hints) -> Parameter:

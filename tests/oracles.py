@@ -104,12 +104,12 @@ def student(z, scale, tail):
 
 def default_log_prior(params, x, y, without=()):
     """That of `Model()`, as the manual states it."""
-    lengths = np.log(params["lengthscale"] / (9.1 * x.shape[1] ** 0.5 * x.std(axis=0)))
-    apart, cost = ((lengths - lengths.mean()) / 0.2) ** 2 / 2, min(0.33 * len(lengths), 5)
+    lengths = np.log(params["lengthscale"] / (11.2 * x.shape[1] ** 0.5 * x.std(axis=0)))
+    apart, cost = ((lengths - lengths.mean()) / 0.21) ** 2 / 2, min(0.33 * len(lengths), 5)
     terms = {
         "mean": student(params["mean"] - y.mean(), 2 * y.std(), 4),
-        "variance": student(np.log(params["variance"] / (3 * y.var())), 4, 2),
-        "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 1.5, 2),
+        "variance": student(np.log(params["variance"] / (15 * y.var())), 4, 2),
+        "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 1.1, 1),
         "lengthscale": student(lengths.mean(), 1.2, 6) - np.sum(cost * apart / (cost + apart)),
     }
     return sum(value for name, value in terms.items() if name not in without)

@@ -21,6 +21,7 @@ from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.trees import Params
 
 _MIN_CURVATURE = 0.1  # added in all directions, so that a flat one starts with a width of about 3
+_LINEAR = 2.0  # standard deviations from the mode, within which the map is all but linear
 _WALL = 0.25  # in standard deviations; a thicker wall bends a ridge that runs into it
 
 
@@ -43,20 +44,26 @@ class Samples(NamedTuple):
 
 @pytree
 class _Target:
-    """The density on all of space, by a map into the box.
+    """The density on all of space, by a map that leaves the surroundings of the mode as they are.
 
-    That is the identity, except within about `wall`, (P,), of a bound.
+    Further out it is a sinh, which draws long tails in: they would widen the sampler's frame, in
+    which the bulk then needs short steps. Near a bound it flattens. `std` and `mode` are (P,).
     """
 
     loss: Loss
-    wall: Array
+    mode: Array
+    std: Array
 
     def point(self, place: Array) -> tuple[Array, Array]:
         """From (..., P), points in the box, and the log Jacobian up to a constant, (...)."""
-        xp, lower, upper = namespace(self.wall, place), self.loss.space.lower, self.loss.space.upper
-        below, above = (xp.logaddexp(0, d / self.wall) for d in (lower - place, place - upper))
-        point = xp.clip(place + self.wall * (below - above), lower, upper)
-        return point, -xp.sum(below + above, axis=-1)
+        xp, ends = namespace(self.std, place), (self.loss.space.lower, self.loss.space.upper)
+        reach, wall = _LINEAR * self.std, _WALL / _LINEAR
+        lower, upper = (xp.arcsinh((end - self.mode) / reach) for end in ends)
+        z = (place - self.mode) / reach
+        below, above = (xp.logaddexp(0, d / wall) for d in (lower - z, z - upper))
+        z = z + wall * (below - above)
+        point = xp.clip(self.mode + reach * xp.sinh(z), *ends)
+        return point, xp.sum(xp.logaddexp(z, -z) - below - above, axis=-1)
 
     def __call__(self, place: Array) -> Array:
         point, log_jacobian = self.point(place)
@@ -96,7 +103,7 @@ def sample_loss(
         explain_failure(loss)
     frame, frozen = _laplace(searched, limits, mode.point, free), lower == upper
     xp = namespace(frame, frozen)
-    target = _Target(loss, xp.where(frozen, 1, _WALL * xp.linalg.norm(frame.root, axis=1)))
+    target = _Target(loss, frame.centre, xp.where(frozen, 1, xp.linalg.norm(frame.root, axis=1)))
     spread = plan.devices or plan.threads > 1
     places, diverged = nuts.run(key, on_host(target) if spread else target, frame, plan)
     with jax.numpy_rank_promotion("allow"):

@@ -12,10 +12,10 @@ from fvgp_jax.parameters.varied import Varied
 
 # Pooled entries are drawn to their mean with this sd, and one can leave at a cost of so many nats.
 # The more there are, the more a few points can overfit them, so the cost grows with their number.
-_POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.2, 0.33, 5.0
-_SAMPLED_SCALE = (
-    0.3  # of Student's t, which stands for that in a sampler, with the cost as its tail
-)
+_POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.21, 0.33, 5.0
+# A search never notices that most of a prior's mass lies in a flat tail, but a sampler would. There
+# Student's t of this scale stands for the pool, and no tail is heavier than Cauchy's.
+_SAMPLED_SCALE, _SAMPLED_TAIL = 0.3, 2.0
 _TINY = 1e-14  # of the centre: a scale whose range includes zero counts as no smaller
 _UNUSED = Hyperprior(1.0, 1.0)
 
@@ -91,10 +91,12 @@ class WeakPriors:
         z = xp.where(self.is_scale, self.log_ratio(values), values - self.centre)
         mean, size = self._pooled(z)
         cost = xp.minimum(_POOL_COST_EACH * size, _POOL_COST_MOST)
-        common = _Term.student(mean, self.scale, self.tail)
-        if self.sampled:  # most of the mass would lie in a flat tail, which no search notices
-            return z, mean, size, common, _Term.student(z - mean, _SAMPLED_SCALE, cost)
-        return z, mean, size, common, _Term.bounded(z - mean, _POOL_SCALE, cost)
+        if self.sampled:
+            tail, cost = (xp.maximum(t, _SAMPLED_TAIL) for t in (self.tail, cost))
+            own = _Term.student(z - mean, _SAMPLED_SCALE, cost)
+        else:
+            tail, own = self.tail, _Term.bounded(z - mean, _POOL_SCALE, cost)
+        return z, mean, size, _Term.student(mean, self.scale, tail), own
 
     def _rate(self, values: Array) -> Array:
         """The derivative of z in the values."""
