@@ -70,6 +70,9 @@ DIAGONAL_BLOCK = 64
 XLA_MULTIPLIES_FAST = jax.__version_info__ >= (0, 10)
 LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
 
+# For a long program of small steps. JAX 0.9's older emitters compile it in 60% of the time.
+QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 10) else {}
+
 # The strips of a compiled likelihood, for up to so many points: more save arithmetic, but take
 # longer to compile. On a GPU each takes two seconds, and they save nothing on a small matrix.
 STRIPS_ON_CPU = ((87, 1), (159, 2), (899, 3), (math.inf, 4))

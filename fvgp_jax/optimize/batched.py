@@ -1,16 +1,37 @@
 """Many searches at once. `jax.vmap` of a search comes here, so no member waits for the slowest."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax._base.arrays import Array, PyTree
+from fvgp_jax._base.arrays import Array, PyTree, is_traced
+from fvgp_jax._base.control import select
 from fvgp_jax._base.placement import on_cpu, replicated
+from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.tuning import CACHED_ENTRIES, VECTORISED_UP_TO
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Search, minimize, running
+
+T = TypeVar("T")
+
+
+def only_if(condition: Array, function: Callable[..., T], args: tuple, otherwise: T) -> T:
+    """`function(*args)` or `otherwise`. Under vmap on a CPU, only the members that need it pay."""
+    if not is_traced(condition):
+        return function(*args) if condition else otherwise
+    if not on_cpu():
+        return select(condition, function(*args), otherwise)
+
+    @jax.custom_batching.sequential_vmap
+    @jit  # so that it is traced once
+    def chosen(condition: Array, args: tuple, otherwise: T) -> T:
+        return jax.lax.cond(condition, lambda: function(*args), lambda: otherwise)
+
+    return chosen(*replicated((condition, args, otherwise)))
 
 
 def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:

@@ -10,7 +10,7 @@ from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.control import select, while_loop
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.threads import imported
-from fvgp_jax.optimize.batched import minimize_batchable
+from fvgp_jax.optimize.batched import minimize_batchable, only_if
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Status, minimize
 from fvgp_jax.optimize.space import Space
@@ -107,8 +107,7 @@ class BestOf:
             ahead = now.proposals, now.evidence * (~retry | (xp.arange(len(now.evidence)) != i))
             if propose and most:
                 is_new = (gain > OTHER_OPTIMUM) & (ended.status != Status.MAX_STEPS)
-                if traced or is_new:
-                    ahead = select(is_new, on_host(propose(ended.point)), ahead)
+                ahead = only_if(is_new, _proposed, (propose, ended.point), ahead)
             counts = now.started + ~retry, now.retried + retry, now.steps + ended.steps
             return _Progress(
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
@@ -121,3 +120,7 @@ class BestOf:
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)
+
+
+def _proposed(propose: Proposer, point: Array) -> tuple[Array, Array]:
+    return on_host(propose(point))
