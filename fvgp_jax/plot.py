@@ -18,7 +18,7 @@ from fvgp_jax.inference.posterior import solved
 from fvgp_jax.mixture import Mixture, Scores
 from fvgp_jax.mixture.scores import LEVELS, require_one
 from fvgp_jax.training import Samples
-from fvgp_jax.training.report import entry_names
+from fvgp_jax.training.entries import entry_names
 
 _Z_95 = 1.96  # standard deviations on each side that hold 95% of a normal distribution
 _LEVEL_TICKS = 20  # the most levels that an axis names

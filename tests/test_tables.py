@@ -336,6 +336,15 @@ def test_numbers_in_another_unit_do_not_pass_for_times():
         )
 
 
+@pytest.mark.parametrize(
+    "held", [{"fixed": {"period": 365.25}}, {"bounds": {"period": (6, 8)}}], ids=str
+)
+def test_days_do_not_pass_for_the_seconds_of_a_period(held):
+    data = fv.Data(pd.DataFrame({"day": pd.date_range("2024-01-01", periods=25)}), Y)
+    with pytest.raises(ValueError, match=r"period.* may be at most.*86400 seconds apart"):
+        fv.fit(fv.Model(periodic), data, **held)
+
+
 def test_lists_of_named_rows_and_a_series_of_parameters_are_matched_by_name():
     frame, scales = pd.DataFrame(swapped(NEW)), pd.Series({"load": 0.7, "time": 4.0 * DAY})
     post = fv.condition(fv.Model(), TIMED | {"lengthscale": scales}, fv.Data(columns(SECONDS), Y))

@@ -123,7 +123,7 @@ def condition(model: Model, params: Any, data: Data) -> Posterior:
     if "prior_spread" in getattr(params, "_fields", ()):
         if np.ndim(params.log_likelihood):
             raise ValueError("The fit is a batch. Use jax.vmap over it and over the data.")
-        _require_same_order(getattr(params, "column_checksums", None), require_single(data))
+        _require_same_order(params.column_checksums, require_single(data))
         params = jax.tree.map(lambda leaf: leaf, params)  # new dicts, which the fit does not share
         return _conditioned(model, params.params, data, params.prior_spread)
     return _conditioned(model, params, data, None)

@@ -16,6 +16,7 @@ from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.hints import Hints, defaults_of, joined, starts_of
 from fvgp_jax.parameters.ranges import Bounds, is_parameter
 from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require_finite_params
+from fvgp_jax.training.entries import require_resolved_durations
 from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
 from fvgp_jax.training.priors import Priors, by_leaf, within_supports
 
@@ -59,6 +60,9 @@ def resolve(
     by_name = isinstance(params, dict | None)
     defaults = _defaults(model, data, params or {}, bounds, fixed or {}) if by_name else None
     parameters = overridden(defaults, params, bounds, fixed)
+    if by_name and (bounds is not None or fixed is not None):
+        longest = jax.tree.map(lambda p: p.high + 0 * p.start, parameters, is_leaf=is_parameter)
+        require_resolved_durations(model, longest, data)
     return within_supports(parameters, by_leaf(priors, parameters))
 
 

@@ -77,7 +77,8 @@ def fit(
     loss = loss_of(parameters, model, data, priors, log_prior)
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
-    warm = warm_start(loss, data, own, max_steps, Retries.of(parameters, loss, retries))
+    again = Retries.of(parameters, loss, retries)
+    warm = warm_start(loss, data, own, max_steps, again)
     loss, rows = warm.loss, warm.loss.objective.data
 
     def search(problem: Retries, rule: Optimizer, points: Array) -> Outcome:
@@ -107,9 +108,8 @@ def fit(
     else:
         points = warm.point[None] if count == 1 else spread_starts(loss.space, count)
         looked = warm.steps > 0 and count == 1
-        outcome = search(
-            Retries.of(parameters, loss, 0 if looked else retries), warm.optimizer, points
-        )
+        again = replace(again, loss=loss, most=0 if looked else again.most)
+        outcome = search(again, warm.optimizer, points)
     return result(loss, outcome._replace(steps=outcome.steps + np.int32(warm.steps)), data)
 
 

@@ -116,14 +116,10 @@ def training_loss(
     steps: Steps = Steps.FEW,
     *,
     priors: Priors = False,
-    density: bool = False,
 ) -> Loss:
-    """Check the arguments that all training functions share, and pose their problem.
-
-    With `density`, the loss is minus the log density of the searched coordinates, for a sampler.
-    """
+    """Check the arguments that all training functions share, and pose their problem."""
     parameters = resolve(model, data, params, bounds, fixed, priors)
-    return loss_of(parameters, model, data, priors, log_prior, steps, density=density)
+    return loss_of(parameters, model, data, priors, log_prior, steps)
 
 
 def loss_of(
@@ -136,7 +132,10 @@ def loss_of(
     *,
     density: bool = False,
 ) -> Loss:
-    """`training_loss` for a tree of `Parameter`s from `resolve`."""
+    """`training_loss` for a tree of `Parameter`s from `resolve`.
+
+    With `density`, the loss is minus the log density of the searched coordinates, for a sampler.
+    """
     checked = check_problem(model, data, compiled=steps is Steps.COMPILED)
     space = Space.of(parameters, data.x.dtype)
     model = checked.snapshot(space.unflatten(space.start), data.x)

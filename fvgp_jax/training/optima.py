@@ -64,7 +64,7 @@ class Optimum(NamedTuple):
         hessian_eigenvalues: Of minus the objective, in natural units, over the entries that are
             neither frozen nor on a bound; ascending. One near 0 marks a flat direction.
         log_posterior: The objective, by which the optima are ranked.
-        prior_spread: As in a `Fit`, so that `condition` takes an `Optimum` too.
+        prior_spread, column_checksums: As in a `Fit`, so that `condition` takes an `Optimum` too.
     """
 
     params: Params
@@ -72,6 +72,7 @@ class Optimum(NamedTuple):
     hessian_eigenvalues: np.ndarray
     log_posterior: Array
     prior_spread: list[Array]
+    column_checksums: Array
 
 
 def find_optima(
@@ -117,6 +118,13 @@ def find_optima(
     optima = search.finish(key, loss, Limits.of(loss.space, tolerance))
     fits = (result(loss, found.outcome, data) for found in optima)
     return [
-        Optimum(f.params, f.log_likelihood, o.eigenvalues, f.log_posterior, f.prior_spread)
+        Optimum(
+            f.params,
+            f.log_likelihood,
+            o.eigenvalues,
+            f.log_posterior,
+            f.prior_spread,
+            f.column_checksums,
+        )
         for f, o in zip(fits, optima, strict=True)
     ]

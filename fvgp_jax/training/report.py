@@ -2,10 +2,6 @@
 
 import contextlib
 import datetime
-import functools
-import itertools
-import operator
-from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,21 +9,18 @@ import jax
 import numpy as np
 
 from fvgp_jax.data.data import Data
-from fvgp_jax.data.schema import DURATION, NUMBER, TIME, Column, are_names, duration_unit
+from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
 from fvgp_jax.inference.problem import check_problem
-from fvgp_jax.kernels.base import Columns, as_kernel, parts_of
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
-from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.ranges import Bounds
-from fvgp_jax.parameters.trees import Params
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.prepared import plan_of
+from fvgp_jax.training.entries import entries
 from fvgp_jax.training.objective import Fit, training_loss
 from fvgp_jax.training.priors import LogPrior
 
-_TIMES = TIME, DURATION
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 _RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
 _ON_BOUND = 1e-6  # the distance from a bound, in steps of the search, that counts as none
@@ -35,13 +28,6 @@ _LEAST_CURVATURE = 1e-6  # so that a flat or concave direction gets a huge error
 # Standard errors beyond these say nothing: a factor of e³ = 20 in log space, else so many steps.
 _VAGUE_LOG, _VAGUE_STEPS = 3, 300
 _LEAST_SHARE = 0.1  # of the prior's curvature, below which the likelihood's has no say
-
-_MEAN_AND_NOISE_UNITS = {
-    "mean": Unit.PER_OUTPUT,
-    "slope": Unit.PER_COLUMN,
-    "origin": Unit.POSITION,
-    "noise_variance": Unit.PER_OUTPUT,
-}
 
 
 class Row(NamedTuple):
@@ -129,11 +115,11 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, _LEAST_CURVATURE)))
     vague |= errors > np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS)
     notes[vague], errors[vague] = "not determined by the data", np.nan
-    entries = _entries(check_problem(model, data), found.params, data)
+    named = entries(check_problem(model, data), found.params, data)
     numbers = zip(space.start.tolist(), (errors * space.slope(origin)).tolist(), strict=True)
     rows = [
         Row(name, value, error, note, _as_time(value, column))
-        for (name, column), (value, error), note in zip(entries, numbers, notes, strict=True)
+        for (name, column), (value, error), note in zip(named, numbers, notes, strict=True)
     ]
     status = Status(int(found.status))
     verdict = "Converged" if found.converged else "Not converged"
@@ -151,48 +137,3 @@ def _as_time(seconds: float, column: Column) -> Any:
         if column.kind == TIME:
             return column.as_datetime(seconds)
     return None
-
-
-def entry_names(path: tuple[Any, ...], shape: tuple[int, ...]) -> list[str]:
-    """A name for each entry of one leaf, such as `trend.lengthscale[0]`."""
-    name = jax.tree_util.keystr(path, simple=True, separator=".") or "params"
-    return [f"{name}{list(index)}" if np.prod(shape) > 1 else name for index in np.ndindex(shape)]
-
-
-def _entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Column]]:
-    """For each entry of the params: its name, and a column in whose units it is."""
-    columns = data.schema.of_width(data.x.shape[1])
-    seen = columns if model.features is None else ()
-    readers = [
-        (own, as_kernel(part).units(own), inputs)
-        for part, own, inputs in parts_of(model.kernel, params, seen)
-    ]
-    axes: dict[tuple[int, Hashable], list[Column]] = {
-        (id(own), key): _last_axis(unit, inputs, data.schema.outputs)
-        for own, units, inputs in [*readers, (params, _MEAN_AND_NOISE_UNITS, columns)]
-        for key, unit in units.items()
-    }
-    for path, leaf in jax.tree.leaves_with_path(params):
-        keys = [getattr(step, "key", None) for step in path]
-        names, along = entry_names(path, leaf.shape), [Column()]
-        if keys and None not in keys:
-            own = functools.reduce(operator.getitem, keys[:-1], params)
-            along = axes.get((id(own), keys[-1])) or along
-        if leaf.shape[-1:] != (len(along),):  # one value that all share, or something else
-            shared = leaf.size == 1 and len({column.kind for column in along}) == 1
-            along = [Column(None, along[0].kind) if shared else Column()]
-        if leaf.ndim == 1 and are_names([column.name for column in along]):
-            names = [f"{entry_names(path, ())[0]}[{column.name}]" for column in along]
-        yield from zip(names, itertools.cycle(along))
-
-
-def _last_axis(unit: Unit, inputs: Columns, outputs: Sequence[Hashable]) -> list[Column]:
-    """The name and the kind of each entry along the last axis of a parameter."""
-    if unit is Unit.PER_OUTPUT:
-        return [Column(label) for label in outputs]
-    if unit is Unit.POSITION:
-        return list(inputs)
-    return [
-        Column(column.name, DURATION if unit is Unit.LENGTH and column.kind in _TIMES else NUMBER)
-        for column in inputs
-    ]

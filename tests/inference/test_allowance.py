@@ -158,10 +158,11 @@ def test_the_units_of_the_values_do_not_matter(found, scale):
 
 def test_another_order_of_named_columns_is_refused():
     data, swapped = (fv.Data({name: X[:, "ab".index(name)] for name in o}, Y) for o in ("ab", "ba"))
-    found = fv.fit(MODEL, data)
-    fv.condition(MODEL, found, data)
-    with pytest.raises(ValueError, match="the fit had them in another"):
-        fv.condition(MODEL, found, swapped)
+    optima = fv.find_optima(jax.random.key(0), MODEL, data, walkers=2, rounds=1)
+    for found in (fv.fit(MODEL, data), optima[0]):
+        fv.condition(MODEL, found, data)
+        with pytest.raises(ValueError, match="the fit had them in another"):
+            fv.condition(MODEL, found, swapped)
 
 
 @pytest.mark.parametrize("size", [10, 30])

@@ -8,7 +8,8 @@ from scipy import stats
 
 import fvgp_jax as fv
 from fvgp_jax.optimize import nuts
-from fvgp_jax.training.objective import training_loss
+from fvgp_jax.training.defaults import resolve
+from fvgp_jax.training.objective import loss_of
 
 KEY = jax.random.key(0)
 
@@ -93,9 +94,8 @@ def test_proposals_have_the_density_that_is_claimed():
 
 def test_the_search_for_the_mode_sees_the_density_that_is_sampled():
     data = fv.Data(*oracles.problem(12))
-    prior = training_loss(
-        fv.Model(), data, None, None, None, log_prior, priors=True, density=True
-    ).objective.prior
+    parameters = resolve(fv.Model(), data)
+    prior = loss_of(parameters, fv.Model(), data, True, log_prior, density=True).objective.prior
     params = jax.tree.map(np.asarray, oracles.PARAMS)
     value, gradient = jax.jit(jax.value_and_grad(lambda p: prior(p)))(params)
     assert_close(flat(prior.with_gradient(params)), flat((value, gradient)))
