@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced
-from fvgp_jax._base.control import select
+from fvgp_jax._base.closures import hoist
 from fvgp_jax._base.placement import on_cpu, replicated
-from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.tuning import CACHED_ENTRIES, VECTORISED_UP_TO
 from fvgp_jax.optimize.loss import Loss
@@ -19,19 +18,20 @@ from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Search, minimiz
 T = TypeVar("T")
 
 
-def only_if(condition: Array, function: Callable[..., T], args: tuple, otherwise: T) -> T:
-    """`function(*args)` or `otherwise`. Under vmap on a CPU, only the members that need it pay."""
+def only_if(condition: Array, function: Callable[[], T], otherwise: T) -> T:
+    """`function()`, which is not differentiated, or `otherwise`.
+
+    Under vmap on a CPU, only the members that need it pay for it.
+    """
     if not is_traced(condition):
-        return function(*args) if condition else otherwise
-    if not on_cpu():
-        return select(condition, function(*args), otherwise)
+        return function() if condition else otherwise
+    closed, values = hoist(function)
 
-    @jax.custom_batching.sequential_vmap
-    @jit  # so that it is traced once
-    def chosen(condition: Array, args: tuple, otherwise: T) -> T:
-        return jax.lax.cond(condition, lambda: function(*args), lambda: otherwise)
+    def chosen(condition: Array, values: list[Array], otherwise: T) -> T:
+        return jax.lax.cond(condition, partial(closed, values), lambda: otherwise)
 
-    return chosen(*replicated((condition, args, otherwise)))
+    args = replicated(jax.lax.stop_gradient((condition, values, otherwise)))
+    return (jax.custom_batching.sequential_vmap(chosen) if on_cpu() else chosen)(*args)
 
 
 def minimize_batchable(optimizer: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:

@@ -107,7 +107,7 @@ class BestOf:
             ahead = now.proposals, now.evidence * (~retry | (xp.arange(len(now.evidence)) != i))
             if propose and most:
                 is_new = (gain > OTHER_OPTIMUM) & (ended.status != Status.MAX_STEPS)
-                ahead = only_if(is_new, _proposed, (propose, ended.point), ahead)
+                ahead = only_if(is_new, lambda: on_host(propose(ended.point)), ahead)
             counts = now.started + ~retry, now.retried + retry, now.steps + ended.steps
             return _Progress(
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
@@ -120,7 +120,3 @@ class BestOf:
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)
-
-
-def _proposed(propose: Proposer, point: Array) -> tuple[Array, Array]:
-    return on_host(propose(point))
