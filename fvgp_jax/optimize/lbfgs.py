@@ -32,6 +32,7 @@ _NEGLIGIBLE = 1e-2  # times the tolerance: backtracking ends when a step can gai
 _ROUNDING_MARGIN = 100  # times the rounding error, of which one sample may be far too low
 _HOPELESS = 3e-3  # of what a search lacks to beat another: the gain at which it gives up
 _MAX_GRADIENT = 1e3  # times the tolerance; if it is steeper, a small predicted gain is not trusted
+_TRUSTED_PAIRS = 3  # nor is it with fewer, which may have seen nothing of a flat ridge
 
 
 class _Curvature(NamedTuple):
@@ -50,9 +51,8 @@ class _Curvature(NamedTuple):
         pairs = np.zeros((_PAIRS + 1, len(diagonal)), diagonal.dtype)
         return _Curvature(pairs, pairs, diagonal)
 
-    @property
-    def has_pairs(self) -> Array:
-        return self.position_differences[-2] @ self.gradient_differences[-2] > 0
+    def has_pairs(self, least: int = 1) -> Array:
+        return self.position_differences[-1 - least] @ self.gradient_differences[-1 - least] > 0
 
     def updated(self, s: Array, y: Array) -> "_Curvature":
         """With one more pair. The diagonal is NaN unless s · y > 0.
@@ -133,7 +133,7 @@ def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Searc
     # Past a sharp optimum, a shorter step will gain, and will show the curvature.
     overshot = (end_slope > 0) & ~is_rounding
     exhausted = ~better & ~overshot & (xp.abs(slope) < _NEGLIGIBLE * tolerance + rounding)
-    stalled = exhausted & ~line.curvature.has_pairs
+    stalled = exhausted & ~line.curvature.has_pairs()
     converged = exhausted & (line.predicted_gain < tolerance + _ROUNDING_MARGIN * rounding)
 
     # Backtrack to the minimum of the cubic through both ends (Nocedal and Wright, section 3.5).
@@ -144,7 +144,8 @@ def _advance(old: Search, loss: Array, gradient: Array, limits: Limits) -> Searc
     line = select(better | exhausted, _new_line(new, old, limits), line._replace(length=length))
 
     steepness = limits.steepness(new.point, new.gradient)
-    trusted = better & line.curvature.has_pairs & (steepness < _MAX_GRADIENT * tolerance)
+    trusted = better & line.curvature.has_pairs(_TRUSTED_PAIRS)
+    trusted &= steepness < _MAX_GRADIENT * tolerance
     converged |= (steepness <= tolerance) | (trusted & (line.predicted_gain < tolerance))
     trial = limits.clip(new.point + line.length * line.direction)
     new = new._replace(trial=trial, state=line._replace(rounding_error=rounding))
@@ -168,7 +169,7 @@ def _new_line(new: Search, old: Search, limits: Limits) -> _Line:
     # Without a usable pair, restart with a step of at most unit length. A first point has none.
     unit = xp.ones_like(point) * limits.scale**2
     unit = unit / xp.maximum(1, xp.sqrt(projected**2 @ unit))
-    inherited = (old.steps == 0) & last.curvature.has_pairs
+    inherited = (old.steps == 0) & last.curvature.has_pairs()
     restarted = select(inherited, last.curvature, _Curvature.without_pairs(unit))
     curvature = select(xp.isfinite(xp.log(learned.diagonal)).all(), learned, restarted)
 
