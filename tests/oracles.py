@@ -104,12 +104,13 @@ def student(z, scale, tail):
 
 def default_log_prior(params, x, y, without=()):
     """That of `Model()`, as the manual states it."""
-    lengths = np.log(params["lengthscale"] / (11.2 * x.shape[1] ** 0.5 * x.std(axis=0)))
-    apart, cost = ((lengths - lengths.mean()) / 0.21) ** 2 / 2, min(0.33 * len(lengths), 5)
+    lengths = np.log(params["lengthscale"] / (21 * x.shape[1] ** 0.5 * x.std(axis=0)))
+    centre = np.average(lengths, weights=(1 + (lengths - lengths.mean()) ** 2 / 4) ** -2)
+    apart, cost = ((lengths - centre) / 0.16) ** 2 / 2, min(0.33 * len(lengths), 5)
     terms = {
         "mean": student(params["mean"] - y.mean(), 2 * y.std(), 4),
-        "variance": student(np.log(params["variance"] / (15 * y.var())), 4, 2),
+        "variance": student(np.log(params["variance"] / (70 * y.var())), 4, 2),
         "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 1.1, 1),
-        "lengthscale": student(lengths.mean(), 1.2, 6) - np.sum(cost * apart / (cost + apart)),
+        "lengthscale": student(centre, 2, 6) - np.sum(cost * apart / (cost + apart)),
     }
     return sum(value for name, value in terms.items() if name not in without)

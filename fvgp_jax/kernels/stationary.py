@@ -43,8 +43,8 @@ _SUPPORT = 4  # length scales, at which a Matérn kernel has all but vanished to
 
 # The priors' centres, as multiples of the starts, scales and tails. They lean to a smooth function
 # of which the data show only a part, as held-out rows of small real tables do.
-_VARIANCE_CENTRE, _VARIANCE_SCALE, _VARIANCE_TAIL = 15.0, 4.0, 2.0
-_LENGTH_CENTRE, _LENGTH_SCALE, _LENGTH_TAIL = 16.0, 1.2, 6.0
+_VARIANCE_CENTRE, _VARIANCE_SCALE, _VARIANCE_TAIL = 70.0, 4.0, 2.0
+_LENGTH_CENTRE, _LENGTH_SCALE, _LENGTH_TAIL = 30.0, 2.0, 6.0
 
 
 def variance_default(hints: Hints) -> Parameter:

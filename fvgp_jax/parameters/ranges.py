@@ -28,7 +28,7 @@ class Hyperprior:
 
     z is log(value / centre) for a scale, and value - centre for a location. Near the centre it is
     a normal density of sd `scale`; far away it falls as |z|^-tail, so that data can overrule it.
-    If `pooled`, it holds for the mean of z over the entries, which are drawn to that mean.
+    If `pooled`, it holds for a robust mean of z over the entries, which are drawn to that mean.
     """
 
     centre: Array | float

@@ -10,9 +10,12 @@ from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.varied import Varied
 
-# Pooled entries are drawn to their mean with this sd, and one can leave at a cost of so many nats.
+# Pooled entries are drawn to a centre with this sd, and one can leave at a cost of so many nats.
 # The more there are, the more a few points can overfit them, so the cost grows with their number.
-_POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.21, 0.33, 5.0
+_POOL_SCALE, _POOL_COST_EACH, _POOL_COST_MOST = 0.16, 0.33, 5.0
+# The centre is a mean whose weights fade this far from the plain one. Else a few entries that have
+# left would drag all the others after them.
+_POOL_REACH = 2.0
 # A search never notices that most of a prior's mass lies in a flat tail, but a sampler would. There
 # Student's t of this scale stands for the pool, and no tail is heavier than Cauchy's.
 _SAMPLED_SCALE, _SAMPLED_TAIL = 0.3, 2.0
@@ -37,6 +40,14 @@ class _Term(NamedTuple):
         normal = (z / scale) ** 2 / 2
         share = most / (most + normal)
         return _Term(share * normal, (share / scale) ** 2)
+
+
+class _Pooled(NamedTuple):
+    """For each entry: its pool's size and centre, and the centre's derivative in the entry."""
+
+    size: Array
+    centre: Array
+    influence: Array
 
 
 @pytree
@@ -76,27 +87,36 @@ class WeakPriors:
         ratio = values / xp.where(self.is_scale, self.centre, 1)
         return xp.log(xp.where(self.is_scale, xp.maximum(ratio, _TINY), 1))
 
-    def _pooled(self, values: Array) -> tuple[Array, Array]:
-        """For each entry, the mean and the size of its pool, which may be itself alone."""
-        xp, size = namespace(self, values), 0 * values + 1
+    def _summed(self, values: Array) -> Array:
+        """For each entry, the sum over those that count in its pool, which may be itself alone."""
+        xp = namespace(self, values)
         for start, end in self.pools:
             inside = (np.arange(len(values)) >= start) & (np.arange(len(values)) < end)
-            count = xp.maximum(self.counts[start:end].sum(), 1)
-            mean = self.counts[start:end] @ values[start:end] / count
-            values, size = xp.where(inside, mean, values), xp.where(inside, count, size)
-        return values, size
+            values = xp.where(inside, self.counts[start:end] @ values[start:end], values)
+        return values
 
-    def _terms(self, values: Array) -> tuple[Array, Array, Array, _Term, _Term]:
+    def _pooled(self, z: Array) -> _Pooled:
+        xp = namespace(self, z)
+        size = xp.maximum(self._summed(0 * z + 1), 1)
+        apart = (z - self._summed(z) / size) / _POOL_REACH
+        closeness = 1 / (1 + apart**2)
+        total = xp.maximum(self._summed(closeness**2), _TINY)
+        share = closeness**2 / total
+        centre = self._summed(share * z)
+        bend = -4 * share * closeness * apart * (z - centre) / _POOL_REACH
+        return _Pooled(size, centre, share + bend - self._summed(bend) / size)
+
+    def _terms(self, values: Array) -> tuple[Array, _Pooled, _Term, _Term]:
         xp = namespace(self, values)
         z = xp.where(self.is_scale, self.log_ratio(values), values - self.centre)
-        mean, size = self._pooled(z)
-        cost = xp.minimum(_POOL_COST_EACH * size, _POOL_COST_MOST)
+        pooled = self._pooled(z)
+        apart, cost = z - pooled.centre, xp.minimum(_POOL_COST_EACH * pooled.size, _POOL_COST_MOST)
         if self.sampled:
             tail, cost = (xp.maximum(t, _SAMPLED_TAIL) for t in (self.tail, cost))
-            own = _Term.student(z - mean, _SAMPLED_SCALE, cost)
+            own = _Term.student(apart, _SAMPLED_SCALE, cost)
         else:
-            tail, own = self.tail, _Term.bounded(z - mean, _POOL_SCALE, cost)
-        return z, mean, size, _Term.student(mean, self.scale, tail), own
+            tail, own = self.tail, _Term.bounded(apart, _POOL_SCALE, cost)
+        return apart, pooled, _Term.student(pooled.centre, self.scale, tail), own
 
     def _rate(self, values: Array) -> Array:
         """The derivative of z in the values."""
@@ -110,20 +130,20 @@ class WeakPriors:
 
     def with_gradient(self, values: Array) -> tuple[Array, Array]:
         """`log_density`, and its gradient, (Q,)."""
-        z, mean, size, common, own = self._terms(values)
-        pull = own.precision * (z - mean)
-        slope = common.precision * mean / size + pull - self._pooled(pull)[0]
+        apart, (size, centre, influence), common, own = self._terms(values)
+        pull = own.precision * apart
+        slope = pull + influence * (common.precision * centre - self._summed(pull))
         value = -self.counts @ (common.penalty / size + own.penalty)
         return value, -self.counts * slope * self._rate(values)
 
     def precision(self, values: Array, slope: Array) -> Array:
         """Of the normal density that pulls as hard there, (Q, Q), in coordinates of this slope."""
-        _, _, size, common, own = self._terms(values)
+        _, (size, _, influence), common, own = self._terms(values)
         xp, pool = namespace(self, values, slope), np.arange(len(values))
         for start, end in self.pools:
             pool[start:end] = start
         change = self.counts * self._rate(values) * slope
-        mean = (pool[:, None] == pool[None]) * change[None] / size[:, None]
+        mean = (pool[:, None] == pool[None]) * (change * influence)[None]
         apart = xp.diag(change) - mean
         weights = self.counts * common.precision / size, self.counts * own.precision
         return (mean.T * weights[0][None]) @ mean + (apart.T * weights[1][None]) @ apart

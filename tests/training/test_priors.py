@@ -122,6 +122,7 @@ def test_many_idle_columns_do_not_pass_for_a_function_without_noise():
     got = fv.predict(fv.condition(MODEL, found, data), x[150:], with_noise=True)
     assert 0.045 < found.params["noise_variance"] < 0.18
     assert np.mean(abs(got.mean - y[150:]) < 1.96 * got.std) > 0.92
+    assert np.median(found.params["lengthscale"]) > 50 * found.params["lengthscale"].min()
 
 
 def test_the_priors_yield_to_data_without_noise():
