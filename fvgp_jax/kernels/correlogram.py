@@ -18,6 +18,9 @@ _AROUND = 12  # rows each way along the curve, among which a nearest neighbour i
 _COMPARED = 2**13  # rows times columns for which that is done
 _NEIGHBORS = 2.0  # their distances in a length scale
 _MUTUAL = 1.6  # most rows are their neighbour's neighbour too, and so count twice
+_WAVES = 4  # half cycles along each column of a pair, up to which their joint pattern is sought
+_PAIRED = 2**11, 2**7  # the most rows and columns in which it is
+_IDLE = 30.0  # standard deviations of a column, a length at which it all but drops out
 
 
 @pytree
@@ -25,7 +28,8 @@ class FinerScales:
     """A `Seeker` of length scales, for inputs (N, D) whose rows are in T `series`, (T, N).
 
     Its first clue shortens the most telling column. With several columns, a second has the scales
-    along a curve that fills the space, and a third the distance of nearest neighbours.
+    along a curve that fills the space, and a third the distance of nearest neighbours. With three
+    or more, two clues keep only the most telling column or pair: idle ones may hide them.
     """
 
     x: Array
@@ -35,13 +39,17 @@ class FinerScales:
 
     @property
     def count(self) -> int:
-        return 1 if self.x.shape[1] == 1 else 3
+        return 2 * min(self.x.shape[1], 3) - 1
 
     def __call__(self, residuals: Array, value: Array) -> Clues:
         xp, (size, width) = namespace(self, residuals, value), self.x.shape
         x, valid = xp.asarray(self.x), xp.any(self.series, axis=0)
         group = xp.where(valid, self.series.argmax(axis=0), len(self.series))
-        keys = x.T if width == 1 else xp.vstack([x.T, _z_order(x, valid)[None]])
+        quantiles = (
+            xp.where(valid[:, None], x, np.inf).argsort(axis=0).argsort(axis=0) / valid.sum()
+        )
+        quantiles = quantiles.astype(x.dtype)
+        keys = x.T if width == 1 else xp.vstack([x.T, _z_order(quantiles)[None]])
         orders = xp.lexsort([keys, xp.broadcast_to(group, keys.shape)])
         residuals = xp.where(valid, residuals[:size], 0)
         std = xp.sqrt(residuals @ residuals / valid.sum()) + np.finfo(x.dtype).tiny
@@ -71,6 +79,16 @@ class FinerScales:
             values += [along, _NEIGHBORS * self.reach * distance * along]
             z = products.sum() / xp.sqrt(_MUTUAL * (products != 0).sum() + 1)
             evidence += [score[-1] - _SIGNIFICANT, z - _SIGNIFICANT]
+        if width > 2:
+            pair, excess = _most_telling_pair(quantiles, residuals, valid)
+            spread = self.reach * xp.std(x, axis=0, where=valid[:, None])
+            spread = xp.where(spread > 0, spread, value)
+            idle = _IDLE * spread
+            values += [
+                xp.where(xp.arange(width) == best, values[0], idle),
+                xp.where(pair, spread, idle),
+            ]
+            evidence += [evidence[0], excess]
         if len(value) < width:  # one length scale for all columns
             values = [xp.exp(xp.log(row).mean(keepdims=True)) for row in values]
         return Clues(xp.stack(values), xp.stack(evidence))
@@ -97,12 +115,25 @@ def _most_correlated(rows: Array, count: Array) -> tuple[Array, Array]:
     return score.max(axis=1), score.argmax(axis=1) + 2
 
 
-def _z_order(x: Array, valid: Array) -> Array:
+def _most_telling_pair(quantiles: Array, residuals: Array, valid: Array) -> tuple[Array, Array]:
+    """The two columns whose joint waves explain most, as booleans (D,); and the evidence for it."""
+    xp, (size, width) = namespace(quantiles, residuals, valid), quantiles.shape
+    rows, most = slice(0, size, -(-size // _PAIRED[0])), min(width, _PAIRED[1])
+    turns = np.arange(1, _WAVES + 1, dtype=residuals.dtype)[None, None]
+    waves = xp.cos(np.pi * quantiles[rows, :most, None] * turns).reshape(-1, most * _WAVES)
+    sums = (2 * (waves.T * residuals[None, rows]) @ waves).reshape(most, _WAVES, most, _WAVES)
+    chi2 = (sums**2).sum(axis=(1, 3)) / (valid[rows].sum() + 1) * np.tri(most, k=-1, dtype=bool)
+    first, second = xp.divmod(chi2.argmax(), most)
+    z = xp.sqrt(2 * chi2.max()) - math.sqrt(2 * _WAVES**2 - 1)  # Fisher's normal approximation
+    pair = (xp.arange(width) == first) | (xp.arange(width) == second)
+    return pair, z - math.sqrt(_SIGNIFICANT**2 + 2 * math.log(math.comb(most, 2)))
+
+
+def _z_order(quantiles: Array) -> Array:
     """Morton's key of each row, (N,), from the bits of its ranks: close keys are close points."""
-    xp, width = namespace(x, valid), min(x.shape[1], _KEY_BITS)
-    ranks = xp.where(valid[:, None], x[:, :width], np.inf).argsort(axis=0).argsort(axis=0)
-    depth = min(_KEY_BITS // width, len(x).bit_length())
-    cells = (ranks / valid.sum() * 2**depth).astype(np.int32)
+    width = min(quantiles.shape[1], _KEY_BITS)
+    depth = min(_KEY_BITS // width, len(quantiles).bit_length())
+    cells = (quantiles[:, :width] * 2**depth).astype(np.int32)
     level = np.arange(depth, dtype=np.int32)[:, None, None]
     places = level * width + np.arange(width, dtype=np.int32)[None, None]
-    return (((cells[None] >> level) & 1) << places).sum(axis=(0, 2)).astype(x.dtype)
+    return (((cells[None] >> level) & 1) << places).sum(axis=(0, 2)).astype(quantiles.dtype)
