@@ -13,7 +13,7 @@ from fvgp_jax.parameters.trees import Params
 _START, _LOW, _HIGH = 0.1, 1e-10, 1e3
 # The prior's centre, scale and tail. It keeps a few points from passing for free of noise, and its
 # heavy tail lets many points do so.
-_CENTRE, _SCALE, _TAIL = 0.135, 1.1, 1.0
+_CENTRE, _SCALE, _TAIL = 0.135, 1.1, 0.8
 
 
 def noise_default(hints: Hints) -> Parameter:

@@ -110,7 +110,7 @@ def default_log_prior(params, x, y, without=()):
     terms = {
         "mean": student(params["mean"] - y.mean(), 2 * y.std(), 4),
         "variance": student(np.log(params["variance"] / (70 * y.var())), 4, 2),
-        "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 1.1, 1),
+        "noise_variance": student(np.log(params["noise_variance"] / (0.135 * y.var())), 1.1, 0.8),
         "lengthscale": student(centre, 2, 6) - np.sum(cost * apart / (cost + apart)),
     }
     return sum(value for name, value in terms.items() if name not in without)

@@ -99,6 +99,17 @@ def irrelevant_columns(rng, size):
     return stationary(rng), x, f, between(rng, 0.03, 0.5), scales(1, lengths)
 
 
+def waves_in_few_columns(rng, size):
+    width = rng.integers(4, 21)
+    x, lengths = rng.uniform(size=(size, width)), np.full(width, 30.0)
+    used = rng.choice(width, rng.integers(1, 5), replace=False)
+    periods = np.array([between(rng, 0.3 * len(used) ** 0.7, 2) for _ in used])
+    lengths[used], phases = periods / 2, x[:, used] / periods[None]
+    together = len(used) <= 2 and rng.integers(2)
+    f = sine(rng, phases.sum(axis=1), 1) if together else sine(rng, phases, 1).sum(axis=1)
+    return stationary(rng), x, f, between(rng, 0.03, 0.5), scales(1, lengths)
+
+
 def replicates(rng, size):
     sites, length = rng.uniform(size=size // rng.integers(3, 8)), between(rng, 0.02, 0.5)
     rows = rng.integers(len(sites), size=size)
@@ -146,7 +157,7 @@ def two_seasons(rng, size):
 
 KINDS = (
     *(cycle, bursts, clusters, far_point, trend, two_scales, irrelevant_columns, replicates),
-    *(no_noise, season, trend_and_season, two_seasons),
+    *(no_noise, season, trend_and_season, two_seasons, waves_in_few_columns),
 )
 
 

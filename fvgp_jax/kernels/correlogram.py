@@ -18,21 +18,23 @@ _AROUND = 12  # rows each way along the curve, among which a nearest neighbour i
 _COMPARED = 2**13  # rows times columns for which that is done
 _NEIGHBORS = 2.0  # their distances in a length scale
 _MUTUAL = 1.6  # most rows are their neighbour's neighbour too, and so count twice
-_WAVES = 4  # half cycles along each column of a pair, up to which their joint pattern is sought
-_PAIRED = 2**11, 2**7  # the most rows and columns in which it is
+_WAVES = 4  # half cycles along a column, up to which its pattern, or that of a pair, is sought
+_PAIRED = 2**11, 2**7  # the most rows in which it is, and the most columns that are paired
+_TELLING = 1.0  # standard errors: a search drops a column more easily than it finds one
 _IDLE = 30.0  # standard deviations of a column, a length at which it all but drops out
 
 
 @pytree
 class FinerScales:
-    """A `Seeker` of length scales, for inputs (N, D) whose rows are in T `series`, (T, N).
+    """A `Seeker` of length scales, for inputs (N, D) and values (N,) in T `series`, (T, N).
 
     Its first clue shortens the most telling column. With several columns, a second has the scales
     along a curve that fills the space, and a third the distance of nearest neighbours. With three
-    or more, two clues keep only the most telling column or pair: idle ones may hide them.
+    or more, two clues keep only the telling columns, or the best pair: idle ones may hide them.
     """
 
     x: Array
+    y: Array
     series: Array
     reach: float = field(metadata=STATIC)
     factors: ClassVar[tuple[float, ...]] = ()
@@ -45,15 +47,11 @@ class FinerScales:
         xp, (size, width) = namespace(self, residuals, value), self.x.shape
         x, valid = xp.asarray(self.x), xp.any(self.series, axis=0)
         group = xp.where(valid, self.series.argmax(axis=0), len(self.series))
-        quantiles = (
-            xp.where(valid[:, None], x, np.inf).argsort(axis=0).argsort(axis=0) / valid.sum()
-        )
-        quantiles = quantiles.astype(x.dtype)
+        ranks = xp.where(valid[:, None], x, np.inf).argsort(axis=0).argsort(axis=0)
+        quantiles = (ranks / valid.sum()).astype(x.dtype)
         keys = x.T if width == 1 else xp.vstack([x.T, _z_order(quantiles)[None]])
         orders = xp.lexsort([keys, xp.broadcast_to(group, keys.shape)])
-        residuals = xp.where(valid, residuals[:size], 0)
-        std = xp.sqrt(residuals @ residuals / valid.sum()) + np.finfo(x.dtype).tiny
-        residuals = xp.clip(residuals / std, -_CLIP, _CLIP)
+        residuals = _standardised(residuals[:size], valid)
         score, window = _most_correlated(residuals[orders], valid.sum())
 
         def pairs(near: Array, far: Array) -> Array:
@@ -67,7 +65,7 @@ class FinerScales:
 
         best = xp.argmax(score[:width])
         values = [xp.where(xp.arange(width) == best, lengths(best), value)]
-        evidence = [score[best] - math.sqrt(_SIGNIFICANT**2 + 2 * math.log(width))]
+        evidence = [score[best] - _threshold(width)]
         if width > 1:
             places = np.arange(0, size, -(-size * width // _COMPARED))[:, None]
             near, along = orders[-1][places], lengths(-1)
@@ -80,18 +78,38 @@ class FinerScales:
             z = products.sum() / xp.sqrt(_MUTUAL * (products != 0).sum() + 1)
             evidence += [score[-1] - _SIGNIFICANT, z - _SIGNIFICANT]
         if width > 2:
-            pair, excess = _most_telling_pair(quantiles, residuals, valid)
+            y = _standardised(self.y - xp.mean(self.y, where=valid), valid)
+            alone, in_pairs = _wave_scores(quantiles, y, residuals, valid)
             spread = self.reach * xp.std(x, axis=0, where=valid[:, None])
             spread = xp.where(spread > 0, spread, value)
-            idle = _IDLE * spread
+            kept, relative = (alone > _TELLING) | (xp.arange(width) == best), value / spread
+            # A column may show in y, and yet the fit has not set it apart from the idle ones.
+            lost = (2 * kept.sum() <= width) & (
+                2 * relative > xp.where(kept, np.inf, relative).min()
+            )
+            pair = in_pairs == in_pairs.max()
             values += [
-                xp.where(xp.arange(width) == best, values[0], idle),
-                xp.where(pair, spread, idle),
+                xp.where(kept, xp.minimum(values[0], 2 * spread), _IDLE * spread),
+                xp.where(pair, spread, _IDLE * spread),
             ]
-            evidence += [evidence[0], excess]
+            evidence += [
+                xp.maximum(evidence[0], (alone * lost).max() - _threshold(width)),
+                in_pairs.max() - _threshold(math.comb(width, 2)),
+            ]
         if len(value) < width:  # one length scale for all columns
             values = [xp.exp(xp.log(row).mean(keepdims=True)) for row in values]
         return Clues(xp.stack(values), xp.stack(evidence))
+
+
+def _threshold(tests: int) -> float:
+    return math.sqrt(_SIGNIFICANT**2 + 2 * math.log(tests))
+
+
+def _standardised(values: Array, valid: Array) -> Array:
+    xp = namespace(values, valid)
+    values = xp.where(valid, values, 0)
+    std = xp.sqrt(values @ values / valid.sum()) + np.finfo(values.dtype).tiny
+    return xp.clip(values / std, -_CLIP, _CLIP)
 
 
 def _median_above_zero(values: Array) -> Array:
@@ -115,18 +133,25 @@ def _most_correlated(rows: Array, count: Array) -> tuple[Array, Array]:
     return score.max(axis=1), score.argmax(axis=1) + 2
 
 
-def _most_telling_pair(quantiles: Array, residuals: Array, valid: Array) -> tuple[Array, Array]:
-    """The two columns whose joint waves explain most, as booleans (D,); and the evidence for it."""
-    xp, (size, width) = namespace(quantiles, residuals, valid), quantiles.shape
+def _wave_scores(quantiles: Array, y: Array, residuals: Array, valid: Array) -> tuple[Array, Array]:
+    """How much slow waves explain, in standard errors: of y along each column, and of the residuals
+    along each column and its best partner. Both (D,).
+    """
+    xp, (size, width) = namespace(quantiles, y, residuals, valid), quantiles.shape
     rows, most = slice(0, size, -(-size // _PAIRED[0])), min(width, _PAIRED[1])
-    turns = np.arange(1, _WAVES + 1, dtype=residuals.dtype)[None, None]
-    waves = xp.cos(np.pi * quantiles[rows, :most, None] * turns).reshape(-1, most * _WAVES)
-    sums = (2 * (waves.T * residuals[None, rows]) @ waves).reshape(most, _WAVES, most, _WAVES)
-    chi2 = (sums**2).sum(axis=(1, 3)) / (valid[rows].sum() + 1) * np.tri(most, k=-1, dtype=bool)
-    first, second = xp.divmod(chi2.argmax(), most)
-    z = xp.sqrt(2 * chi2.max()) - math.sqrt(2 * _WAVES**2 - 1)  # Fisher's normal approximation
-    pair = (xp.arange(width) == first) | (xp.arange(width) == second)
-    return pair, z - math.sqrt(_SIGNIFICANT**2 + 2 * math.log(math.comb(most, 2)))
+    turns, count = np.arange(1, _WAVES + 1, dtype=y.dtype)[None, None], valid[rows].sum() + 1
+    waves = 2**0.5 * xp.cos(np.pi * quantiles[rows, :, None] * turns)
+    alone = ((waves * y[rows, None, None]).sum(axis=0) ** 2).sum(axis=1)
+    waves = waves[:, :most].reshape(len(waves), -1)
+    sums = ((waves.T * residuals[None, rows]) @ waves).reshape(most, _WAVES, most, _WAVES)
+    paired = (sums**2).sum(axis=(1, 3)) * np.tri(most, k=-1, dtype=bool)
+    paired = xp.pad(xp.maximum(paired.max(axis=0), paired.max(axis=1)), (0, width - most))
+    return _normal_score(alone / count, _WAVES), _normal_score(paired / count, _WAVES**2)
+
+
+def _normal_score(chi2: Array, degrees: int) -> Array:
+    """Fisher's approximation."""
+    return (2 * chi2) ** 0.5 - (2 * degrees - 1) ** 0.5
 
 
 def _z_order(quantiles: Array) -> Array:

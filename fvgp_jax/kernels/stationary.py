@@ -67,7 +67,7 @@ def lengthscale_default(hints: Hints) -> Parameter:
 
 def stationary_defaults(hints: Hints, reach: float = 1.0) -> Defaults:
     """`variance` and `lengthscale`, scaled to the data. The second is `reach` times a Matérn's."""
-    usual, seek = lengthscale_default(hints), FinerScales(hints.x, hints.series, reach)
+    usual, seek = lengthscale_default(hints), FinerScales(hints.x, hints.y, hints.series, reach)
     lengths = replace(usual, start=reach * usual.start, step=reach * usual.step, seek=seek)
     return {"variance": variance_default(hints), "lengthscale": lengths}
 

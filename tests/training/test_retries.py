@@ -28,6 +28,16 @@ def test_twenty_days_of_a_daily_cycle(solver, last):
     assert np.std(got.mean - 5 * wave(t, 24)) < 0.3 and 0.2 < got.std.mean() < 0.4
 
 
+@pytest.mark.parametrize(("size", "used", "rate"), [(40, 1, 12), (100, 2, 9)])
+def test_a_wave_among_idle_columns(size, used, rate):
+    for seed in range(10):
+        x = np.random.default_rng(seed).uniform(size=(size + 100, 10))
+        f = np.sin(rate * x[:, :used].sum(axis=1))
+        data = fv.Data(x[:size], noisy(f[:size], 0.1, seed))
+        got = fv.predict(fv.condition(MODEL, fv.fit(MODEL, data).params, data), x[size:])
+        assert np.std(got.mean - f[size:]) < 0.25
+
+
 def test_a_batch_retries_as_lone_fits_do():
     t = np.arange(120.0)
     members = [fv.Data(t, noisy(wave(t, period), 0.1)) for period in (7, 90, 8)]
