@@ -5,6 +5,7 @@ nav:
   - index.md
   - functional.md
   - kernels.md
+  - geostatistics.md
   - training.md
   - distributions.md
   - batches.md

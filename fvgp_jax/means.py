@@ -1,9 +1,11 @@
 """Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D)."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from fvgp_jax._base.arrays import Array, namespace
-from fvgp_jax.parameters.columns import of_output, per_column
+from fvgp_jax.data.schema import CATEGORY, Column, describe_category
+from fvgp_jax.parameters.columns import Choice, as_choice, chosen, numbers_of, of_output, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints, with_defaults
 from fvgp_jax.parameters.ranges import Hyperprior, Parameter
 from fvgp_jax.parameters.trees import Params
@@ -53,6 +55,36 @@ def linear(x: Array, params: Params) -> Array:
     """
     origin = per_column(params.get("origin", 0), x, "origin")
     return params["mean"] + (x - origin) @ per_column(params["slope"], x, "slope")[0]
+
+
+@dataclass(frozen=True, init=False)
+class Linear:
+    """`linear` in the given columns alone, such as `Linear(["height", "rain"])`. (N, D) to (N,).
+
+    `slope` and `origin` have an entry for each of them, in that order.
+    """
+
+    columns: Choice
+
+    def __init__(self, columns: int | str | Sequence[int | str]) -> None:
+        object.__setattr__(self, "columns", as_choice(columns))
+
+    def __call__(self, x: Array, params: Params) -> Array:
+        return linear(chosen(x, self.columns), params)
+
+    def defaults(self, hints: Hints) -> Defaults:
+        return _linear_defaults(replace(hints, x=chosen(hints.x, self.columns)))
+
+    def for_columns(self, columns: tuple[Column, ...]) -> "Linear":
+        """The same mean for inputs with these columns: it picks them by number."""
+        numbers = numbers_of(self.columns, columns)
+        for category in (i for i in numbers if columns[i].kind == CATEGORY):
+            raise ValueError(
+                f"means.Linear needs numbers, but {describe_category(columns, category)}, whose "
+                "levels have no order. For an offset per level, add OnColumns(kernels.linear, "
+                "that column) to the kernel."
+            )
+        return Linear(numbers)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fvgp_jax.kernels import (
     nonstationary,
     profiles,
     seasonal,
+    spatial,
     stationary,
 )
 from fvgp_jax.kernels.base import Kernel
@@ -19,6 +20,7 @@ from fvgp_jax.kernels.coregional import *  # noqa: F403
 from fvgp_jax.kernels.distance import distance, squared_distance
 from fvgp_jax.kernels.nonstationary import *  # noqa: F403
 from fvgp_jax.kernels.seasonal import *  # noqa: F403
+from fvgp_jax.kernels.spatial import *  # noqa: F403
 from fvgp_jax.kernels.stationary import *  # noqa: F403
 
 # Each family lists its own kernels. What is exported here can be saved.
@@ -27,4 +29,5 @@ __all__ += composed.__all__
 __all__ += coregional.__all__
 __all__ += nonstationary.__all__
 __all__ += seasonal.__all__
+__all__ += spatial.__all__
 __all__ += stationary.__all__

@@ -21,6 +21,7 @@ from fvgp_jax.kernels.coregional import Coregional
 from fvgp_jax.kernels.distance import mismatch
 from fvgp_jax.kernels.nonstationary import NonStationary, Polynomial
 from fvgp_jax.kernels.random_features import level_projections
+from fvgp_jax.kernels.spatial import OnSphere
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.ranges import Parameter
@@ -134,7 +135,7 @@ class _NonStationary(NonStationary):
 
 
 # These pass the columns on to their parts, or know of the categories already.
-_NO_CHANGE = Sum, Product, OnColumns, Coregional, _Stationary, _Polynomial, _NonStationary
+_NO_CHANGE = Sum, Product, OnColumns, OnSphere, Coregional, _Stationary, _Polynomial, _NonStationary
 
 
 def without_categories(hints: Hints, categories: Categories) -> Hints:

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array
-from fvgp_jax.data.schema import Column
 from fvgp_jax.kernels.base import (
     OPERATORS,
     BaseKernel,
@@ -22,6 +21,7 @@ from fvgp_jax.kernels.base import (
     as_kernel,
 )
 from fvgp_jax.kernels.random_features import random_features
+from fvgp_jax.parameters.columns import as_choice, chosen, numbers_of
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.ranges import Parameter
 from fvgp_jax.parameters.trees import Params
@@ -184,14 +184,8 @@ class OnColumns(Wrapper):
     columns: tuple[int | str, ...]
 
     def __init__(self, kernel: Kernel, columns: int | str | Sequence[int | str]) -> None:
-        given = np.atleast_1d(np.array(columns, object)).tolist()
-        given = [c.item() if isinstance(c, np.generic) else c for c in given]
-        if not given or not all(type(column) in (int, str) for column in given):
-            raise ValueError(
-                f'columns must be numbers or names, such as [0, 2] or "time", not {columns!r}.'
-            )
         object.__setattr__(self, "kernel", kernel)
-        object.__setattr__(self, "columns", tuple(given))
+        object.__setattr__(self, "columns", as_choice(columns))
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
         return self.kernel(self.chosen(x1), self.chosen(x2), params)
@@ -210,25 +204,9 @@ class OnColumns(Wrapper):
     def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
         if not columns:
             return super().map_parts(convert, params, columns)
-        numbers = self._numbers(columns)
+        numbers = numbers_of(self.columns, columns)
         return type(self)(convert(self.kernel, params, tuple(columns[i] for i in numbers)), numbers)
 
     def chosen(self, x: Array) -> Array:
         """The columns that the kernel sees."""
-        return x[:, np.array(self._numbers((Column(),) * x.shape[1]))]
-
-    def _numbers(self, columns: Columns) -> list[int]:
-        names = {c.name: i for i, c in enumerate(columns) if isinstance(c.name, str)}
-        numbers = [names.get(c, c) if isinstance(c, str) else c for c in self.columns]
-        for name in (number for number in numbers if isinstance(number, str)):
-            raise ValueError(
-                f"OnColumns asks for the column {name!r}, but the kernel's inputs have "
-                f"{list(names) or 'no names'}. Names are those of the data frame, so they need a "
-                "Model without features; numbers work everywhere."
-            )
-        if not all(-len(columns) <= int(number) < len(columns) for number in numbers):
-            raise ValueError(
-                f"columns {list(self.columns)} do not all exist in inputs of {len(columns)} "
-                "columns. They count from 0."
-            )
-        return list(map(int, numbers))
+        return chosen(x, self.columns)

@@ -11,7 +11,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.arrays import Array, is_traced, namespace
+from fvgp_jax.kernels import bessel
 
 Profile = Callable[[Array], Array]
 
@@ -62,6 +63,24 @@ def matern32(s: Array) -> Array:
 def matern52(s: Array) -> Array:
     """(1 + √5 r + 5 r² / 3) exp(-√5 r)."""
     return _twice_differentiable(5 * s)
+
+
+def matern(s: Array, smoothness: Array | float) -> Array:
+    """2 (z / 2)^ν K_ν(z) / Γ(ν) with z = √(2 ν) r, for one `smoothness` ν above 0 and up to 100.
+
+    For any other ν it is NaN under a transform, and an error outside one.
+    """
+    xp = namespace(s, smoothness)
+    s = xp.asarray(s, xp.result_type(s, 1.0))
+    order = namespace(smoothness).asarray(smoothness, s.dtype)
+    allowed = (order > 0) & (order <= bessel.MAX_ORDER)
+    if order.size != 1 or not (is_traced(allowed) or allowed):
+        raise ValueError(
+            f"smoothness must be one number above 0 and up to {bessel.MAX_ORDER:g}, not "
+            f"{smoothness}. For more, use squared_exponential."
+        )
+    order = xp.where(allowed, order, xp.nan).reshape(())
+    return bessel.correlation(order, order / 2 * s)
 
 
 def rational_quadratic(s: Array, alpha: Array) -> Array:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax.data.levels import Categories, without_codes
@@ -27,6 +28,7 @@ from fvgp_jax.parameters.trees import Params
 __all__ = [
     "compact",
     "exponential",
+    "matern",
     "matern32",
     "matern52",
     "rational_quadratic",
@@ -100,7 +102,8 @@ def _gamma_mixture(
     """Features of squared exponentials with inverse lengths g^power, g ~ Gamma of mean 1."""
 
     def scales(key: Array) -> Array:
-        return (jax.random.gamma(key, shape, (1, count), x.dtype) / shape) ** power
+        draws = jax.random.gamma(key, shape, (1, count), x.dtype)
+        return (draws.clip(np.finfo(x.dtype).tiny) / shape) ** power  # a small shape underflows
 
     return _gaussian_features(key, params, x, count, categories, scales)
 
@@ -136,6 +139,29 @@ def matern52(x1: Array, x2: Array, params: Params, categories: Categories = ()) 
     """variance (1 + √5 r + 5 r² / 3) exp(-√5 r), (N1, N2). Twice differentiable."""
     squared = squared_distance(x1, x2, params["lengthscale"], categories)
     return params["variance"] * profiles.matern52(squared)
+
+
+def _smoothness_defaults(hints: Hints) -> Defaults:
+    # Below this range a process is all but white noise, and above it a squared exponential.
+    smoothness = Parameter.positive(1.5, 0.05, 50.0, Hyperprior(1.5, 1.0))
+    return stationary_defaults(hints) | {"smoothness": smoothness}
+
+
+def _smoothness_features(
+    key: Array, params: Params, x: Array, count: int, categories: Categories = ()
+) -> Array:
+    return _matern_features(params["smoothness"])(key, params, x, count, categories)
+
+
+@formula(_smoothness_defaults, _smoothness_features, lengthscale=Unit.LENGTH)
+def matern(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
+    """variance 2 (z / 2)^ν K_ν(z) / Γ(ν) with z = √(2 ν) r and ν = `smoothness`, (N1, N2).
+
+    Its draws are differentiable fewer than ν times. ν is above 0 and up to 100; 1/2, 3/2 and 5/2
+    give `exponential`, `matern32` and `matern52`, which are faster.
+    """
+    squared = squared_distance(x1, x2, params["lengthscale"], categories)
+    return params["variance"] * profiles.matern(squared, params["smoothness"])
 
 
 def _rational_defaults(hints: Hints) -> Defaults:

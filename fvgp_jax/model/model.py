@@ -61,6 +61,10 @@ class Model:
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
         """The same model for data of this schema: it picks columns by number, and knows codes."""
+        if type(self.mean) is means.Linear:
+            mean = self.mean.for_columns(schema.of_width(width))
+            if mean != self.mean:
+                return replace(self, mean=mean).with_column_numbers(schema, width)
         if categories := categories_of(schema.columns):
             return self._for_categories(schema.of_width(width), categories)
         if not schema.names or self.features is not None:

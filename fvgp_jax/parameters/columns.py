@@ -1,12 +1,19 @@
-"""Parameters that have an entry for each column of the inputs, or for each output."""
+"""Parameters that have an entry for each column of the inputs, or for each output; and choosing
+columns by name or number.
+"""
 
 import enum
+from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace
+from fvgp_jax.data.schema import Column
+
+Choice: TypeAlias = tuple[int | str, ...]
 
 
 class Unit(enum.Enum):
@@ -28,6 +35,40 @@ def per_column(value: ArrayLike, x: Array, name: str) -> Array:
             "Pass one number, or one per column."
         )
     return xp.broadcast_to(array, (1, x.shape[1]))
+
+
+def as_choice(columns: int | str | Sequence[int | str]) -> Choice:
+    """One column or several, as a tuple of plain numbers and names."""
+    given = np.atleast_1d(np.array(columns, object)).tolist()
+    given = [c.item() if isinstance(c, np.generic) else c for c in given]
+    if not given or not all(type(column) in (int, str) for column in given):
+        raise ValueError(
+            f'columns must be numbers or names, such as [0, 2] or "time", not {columns!r}.'
+        )
+    return tuple(given)
+
+
+def numbers_of(choice: Choice, columns: Sequence[Column]) -> list[int]:
+    """Where the chosen ones stand among these columns."""
+    names = {c.name: i for i, c in enumerate(columns) if isinstance(c.name, str)}
+    numbers = [names.get(c, c) if isinstance(c, str) else c for c in choice]
+    for name in (number for number in numbers if isinstance(number, str)):
+        raise ValueError(
+            f"The model asks for the column {name!r}, but the inputs have "
+            f"{list(names) or 'no names'}. Names are those of the data frame, so a kernel's need a "
+            "Model without features; numbers work everywhere."
+        )
+    if not all(-len(columns) <= int(number) < len(columns) for number in numbers):
+        raise ValueError(
+            f"columns {list(choice)} do not all exist in inputs of {len(columns)} "
+            "columns. They count from 0."
+        )
+    return list(map(int, numbers))
+
+
+def chosen(x: Array, choice: Choice) -> Array:
+    """Those columns of x, (N, D). It has no names: `numbers_of` must have replaced them."""
+    return x[:, np.array(numbers_of(choice, (Column(),) * x.shape[1]))]
 
 
 def require_output_numbers(x: Array, outputs: int) -> None:

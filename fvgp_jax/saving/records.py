@@ -90,6 +90,7 @@ RECORDS = {
         for kind in _KERNELS
         if isinstance(kind, type) and issubclass(kind, BaseKernel)
     },
+    "means.Linear": _plain(means.Linear, "columns"),
     "means.PerOutput": _plain(means.PerOutput, "outputs"),
     "noise.PerOutput": _plain(noise.PerOutput, "outputs"),
     "Exact": _plain(Exact, "max_points"),

@@ -18,6 +18,8 @@ BASIC = PARAMS | {"alpha": 0.8, "period": 0.7, "decay": 1.1}
     [
         (k.exponential, BASIC),
         (k.rational_quadratic, BASIC),
+        (k.Anisotropic(k.matern), BASIC | {"smoothness": 0.8, "tilt": 1.2}),
+        (k.OnSphere(k.squared_exponential, 0, 1), BASIC | {"lengthscale": 60.0}),
         (
             k.Sum(a=k.quasi_periodic, b=k.Product(c=k.matern52, d=k.linear)),
             {"a": BASIC, "b": {"c": BASIC, "d": BASIC}},

@@ -16,6 +16,8 @@ BASIC = {"variance": 1.7, "lengthscale": SCALES}
 ROUGH = {"exponential", "compact"}
 ALL = {name: kernel for name, kernel in vars(k).items() if isinstance(kernel, BaseKernel)} | {
     "cubic": k.Polynomial(3),
+    "anisotropic": k.Anisotropic(k.matern52),
+    "on_sphere": k.OnSphere(k.matern52, 2, 0),
     "non_stationary": k.NonStationary(k.matern52, bumps=3),
     "composed": k.Sum(
         a=k.OnColumns(k.matern32, [0, 2]), b=k.Product(c=k.linear, d=k.squared_exponential)
@@ -29,6 +31,8 @@ def test_conforms(name):
     params = jax.device_get(fv.init_params(fv.Model(kernel=ALL[name]), fv.Data(x, y)))
     if "weights" in params:
         params["weights"] = np.array([0.5, -0.3, 1.0])
+    if "tilt" in params:
+        params["tilt"] = np.linspace(-1, 1, 6)
     k.check_kernel(ALL[name], params, x, smooth=name not in ROUGH)
 
 
