@@ -11,6 +11,7 @@ nav:
   - batches.md
   - composing.md
   - large.md
+  - inducing.md
   - porting.md
   - saving.md
   - limits.md

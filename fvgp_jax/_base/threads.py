@@ -7,7 +7,7 @@ import importlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -107,6 +107,18 @@ def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
             return context.copy().run(function, *args)
 
     return call
+
+
+@functools.cache
+def _workers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores())  # kept, since a new thread's first use of memory is slow
+
+
+def map_on_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    """`map`, with a thread for each core and one for BLAS. The function must import nothing."""
+    each = _workers().map if len(items) > 1 else map
+    with threads_for(0):
+        yield from each(with_these_settings(function), items)
 
 
 @contextlib.contextmanager

@@ -84,6 +84,13 @@ SEARCHED_AT_ONCE, SEARCH_THREADED_FROM = 2**22, 500
 # Axes times columns that Vecchia's metric tries at once. All would take 257 F² numbers.
 METRIC_ENTRIES = 2**10
 
+# The rows that `Inducing` takes at once, with all its points in one tile: smaller tiles cost three
+# times as much per entry. The points are padded to a multiple of the step, to share compiled code.
+INDUCING_ROWS, INDUCING_STEP = 512, 40
+
+# Up to so many entries of K_fu (270 MB), its first pass keeps them for the second: a third faster.
+INDUCING_KEPT = 2**24
+
 # Matrix entries in one device's chunk of `fit_many`: about a second, so that progress shows and
 # Ctrl-C works. Above so many members there are two chunks at least, for a second core.
 CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64

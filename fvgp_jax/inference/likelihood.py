@@ -60,8 +60,8 @@ def gradient_of(prior: Prior, data: Data) -> tuple[Array, Array]:
     if not isinstance(prior, Tiled):
         value, gradient = jax.value_and_grad(log_likelihood_of)(prior, data)
         return value, ravel_pytree(gradient)[0]
-    data = data.filled()
-    solver, system = solver_of(prior.model), system_of(prior, data)
+    plan, data = plan_of(data), data.plain().filled()
+    solver, system = solver_of(prior.model), (plan, *system_of(prior, data))
     value, d_params, d_sites, d_residual = solver.log_density_and_gradient(prior, *system)
     if value == -np.inf:
         return value, np.zeros(sum(map(np.size, jax.tree.leaves(prior.params))), value.dtype)

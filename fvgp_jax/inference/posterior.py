@@ -184,7 +184,7 @@ def _allowance(prior: Prior, state: State, data: Data, spread: list[Array]) -> A
 @compiled_unless_eager
 def state_of(prior: Prior, data: Data) -> State:
     """`condition` without conversion, padding or checks."""
-    sites, residual = system_of(prior, data.filled())
+    sites, residual = system_of(prior, data.plain().filled())
     return State.of(solver_of(prior.model).factor(prior, plan_of(data), sites), residual)
 
 

@@ -100,8 +100,11 @@ class Prior:
             return self.model.kernel.diagonal(points, self.params)
         return self.model.variance(self.params, points)
 
-    def cross(self, new: Array, points: Array) -> tuple[Array, Array]:
-        """What a prediction needs: the covariance, (M, N), and the variance at `new`, (M,)."""
+    def cross(self, new: Array, points: Array, width: int = 0) -> tuple[Array, Array]:
+        """What a prediction needs: the covariance, (M, N), and the variance at `new`, (M,).
+
+        A `width` says that many calls have so many points, so that it pays to compile for them.
+        """
         return self.covariance(new, points), self.variance(new)
 
     def cross_and_slopes(

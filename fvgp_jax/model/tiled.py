@@ -15,7 +15,10 @@ from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.tuning import (
     CROSS_TILES,
+    DIAGONAL_BLOCK,
     FEW_POINTS,
+    INDUCING_ROWS,
+    INDUCING_STEP,
     INLINE_NUMBERS,
     INLINE_POINTS,
     ROW_BLOCKS,
@@ -68,12 +71,11 @@ class Tiled(Prior):
             return super().variance(points)
         return self.cross(points, points[:1])[1]
 
-    def cross(self, new: Array, points: Array) -> tuple[Array, Array]:
+    def cross(self, new: Array, points: Array, width: int = 0) -> tuple[Array, Array]:
         if isinstance(self.model.kernel, OnHost):
             return super().cross(new, points)
-        height, width = for_size(CROSS_TILES, len(new))
         size = for_size(SQUARE_TILES, 0)
-        if FEW_POINTS < len(new) <= size and len(points) <= size:
+        if not width and FEW_POINTS < len(new) <= size and len(points) <= size:
             # Here compiling is most of the work, and conditioning has compiled this tile.
             rows, columns = (_blocks(part, size)[0] for part in (new, points))
             pair = (
@@ -82,6 +84,7 @@ class Tiled(Prior):
             )
             matrix, own = (np.asarray(tile)[: len(new)] for tile in pair)
             return matrix[:, : len(points)], own.diagonal()
+        height, width = _wide_tile(width) if width else for_size(CROSS_TILES, len(new))
         columns, strips, variances = _blocks(points, width), [], []
         for start in range(0, len(new), height):
             rows = new[start : start + height]
@@ -150,6 +153,30 @@ class Tiled(Prior):
                     d_points[k] += np.asarray(d_block)
         return d_params, d_points.reshape(-1, points.shape[1])[: len(points)]
 
+    def pull_cross(
+        self, new: Array, points: Array, weights: Array, own: Array
+    ) -> tuple[np.ndarray, Array, Array]:
+        """The gradient of Σ (weights, own) · `cross` in the flattened params and in both inputs."""
+        d_new, d_points, kernel = np.zeros_like(new), np.zeros_like(points), self.model.kernel
+        if isinstance(kernel, OnHost):
+            total = kernel.pull((new, points), self.params, np.asarray(weights))
+            for start in range(0, len(new), DIAGONAL_BLOCK):
+                part = slice(start, start + DIAGONAL_BLOCK)
+                total = total + kernel.pull((new[part],) * 2, self.params, np.diag(own[part]))
+            return total, d_new, d_points
+        (height, width), d_params = _wide_tile(len(points)), np.zeros((), new.dtype)
+        (columns,) = _blocks(points, width)
+        for i, rows in enumerate(_blocks(new, height)):
+            part = slice(i * height, (i + 1) * height)
+            _put(tile := aligned_zeros((width, height), new.dtype), weights[part].T)
+            d_own, *d_inputs = _pull_cross_tile(
+                self._compiled, rows, columns, tile, pad_rows(own[part], height)
+            )
+            d_params = d_params + np.asarray(d_own)
+            for target, slope in zip((d_new[part], d_points), d_inputs, strict=False):
+                target += np.asarray(slope)[: len(target)]
+        return d_params, d_new, d_points
+
     def pull_rows(self, x: Array, **weights: Array) -> np.ndarray:
         """The gradient in the flattened params of Σ weights · features, mean and noise."""
         total = np.zeros((), x.dtype)
@@ -165,6 +192,10 @@ class Tiled(Prior):
 def _blocks(rows: Array, size: int) -> np.ndarray:
     """(N, F) as (blocks, size, F), where the last row fills the last block."""
     return np.asarray(rows).take(_numbers(-(-len(rows) // size), size), axis=0, mode="clip")
+
+
+def _wide_tile(width: int) -> tuple[int, int]:
+    return INDUCING_ROWS, width + -width % INDUCING_STEP
 
 
 @functools.lru_cache(maxsize=16)
@@ -235,4 +266,16 @@ def _pull_tile(
         pulled = jax.vjp(lambda prior: block(prior, rows, columns), prior)[1](weights)
     else:
         pulled = jax.vjp(block, prior, rows, columns)[1](weights)
+    return ravel_pytree(pulled[0])[0], *pulled[1:]
+
+
+@_compiled_tile
+def _pull_cross_tile(
+    prior: Prior, new: Array, points: Array, weights: Array, own: Array
+) -> tuple[Array, ...]:
+    def total(prior: Prior, new: Array, points: Array) -> Array:
+        return jnp.sum(weights * prior.covariance(points, new)) + own @ prior.variance(new)
+
+    moving = (0,) if prior.model.features is None else (0, 1, 2)
+    pulled = jax.grad(total, moving)(prior, new, points)
     return ravel_pytree(pulled[0])[0], *pulled[1:]

@@ -23,7 +23,8 @@ from fvgp_jax.mixture.fields import Field
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
-from fvgp_jax.solvers import Exact, Vecchia
+from fvgp_jax.solvers import Exact, Inducing, Vecchia
+from fvgp_jax.solvers.inducing import Chosen
 from fvgp_jax.solvers.prepared import Prepared, plan_of
 from fvgp_jax.solvers.vecchia import Neighbors
 from fvgp_jax.training import Fit, Samples
@@ -53,11 +54,19 @@ def _described(kind: Any) -> Record:
     return Record(kind, kind.description, kind.from_description, kind.readings)
 
 
-def _data(schema: Schema, x: Any, y: Any, noise_variance: Any, valid: Any, neighbors: Any) -> Data:
+def _data(
+    schema: Schema,
+    x: Any,
+    y: Any,
+    noise_variance: Any,
+    valid: Any,
+    neighbors: Any,
+    plan: Any = None,
+) -> Data:
     if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
         raise ValueError("the arrays of its data have unlike lengths")
     data = Data.tree_unflatten(schema, (x, y, noise_variance, valid))
-    return read_only(Prepared.of(data, None if neighbors is None else Neighbors(neighbors)))
+    return read_only(Prepared.of(data, plan if neighbors is None else Neighbors(neighbors)))
 
 
 def _fit(log_likelihood: Any, **fields: Any) -> Fit:
@@ -72,6 +81,8 @@ def _fit(log_likelihood: Any, **fields: Any) -> Fit:
 
 def _data_fields(data: Data) -> dict[str, Any]:
     fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
+    if isinstance(plan_of(data), Chosen):
+        fields["plan"] = plan_of(data)
     return fields | {"neighbors": getattr(plan_of(data), "sets", None)}
 
 
@@ -94,6 +105,8 @@ RECORDS = {
     "means.PerOutput": _plain(means.PerOutput, "outputs"),
     "noise.PerOutput": _plain(noise.PerOutput, "outputs"),
     "Exact": _plain(Exact, "max_points"),
+    "Inducing": _plain(Inducing, "points"),
+    "Chosen": _plain(Chosen, "points ranks stride"),
     "Vecchia": _plain(Vecchia, "neighbors"),
     "Model": _plain(Model, "kernel mean noise features solver"),
     "Schema": Record(

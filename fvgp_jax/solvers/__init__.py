@@ -1,6 +1,7 @@
 """Solvers: each factorises K + diag(d) in its own way, behind one small interface."""
 
 from fvgp_jax.solvers.exact import Exact, solver_of
+from fvgp_jax.solvers.inducing import Inducing
 from fvgp_jax.solvers.vecchia import Vecchia
 
-__all__ = ["Exact", "Vecchia", "solver_of"]
+__all__ = ["Exact", "Inducing", "Vecchia", "solver_of"]

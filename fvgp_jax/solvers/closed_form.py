@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from fvgp_jax._base.precision import full_precision
 from fvgp_jax.solvers import strips
 from fvgp_jax.solvers.strips import System
 
+Moving: TypeAlias = dict[int, Array]  # the arrays that a derivative is taken in
+
 
 def log_density(build: Callable[[], System], algebra: Any = strips) -> Array:
     """The log density of the system that `build()` returns, differentiable in all it closes over.
@@ -22,30 +24,50 @@ def log_density(build: Callable[[], System], algebra: Any = strips) -> Array:
     the factorisation fails, the value is -inf and the gradient 0. `algebra` is `strips`, or a
     module with its `log_density` and `log_density_and_gradient`.
     """
-    closed, values = hoist(build)
-    return _log_density(algebra, closed, values)
+
+    def with_gradient(build: Callable[..., System], moving: Moving) -> tuple[Array, Moving]:
+        def rebuild(moved: Moving) -> tuple[Any, Array]:
+            system = build(moved)
+            return (system.strips, system.noise, system.residual), system.valid
+
+        parts, pull_back, valid = jax.vjp(rebuild, moving, has_aux=True)
+        value, d_parts = algebra.log_density_and_gradient(System._make((*parts, valid)))
+        return value, pull_back(d_parts)[0]
+
+    return differentiable(lambda build: algebra.log_density(build()), with_gradient, build)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _log_density(algebra: Any, build: Callable[..., System], values: list[Array]) -> Array:
-    return algebra.log_density(build(values))
+def differentiable(
+    value: Callable[..., Array],
+    with_gradient: Callable[..., tuple[Array, Moving]],
+    build: Callable[..., Any],
+    *example: Array,
+) -> Array:
+    """`value(build)`, differentiable in all that `build(*example)` closes over.
+
+    `with_gradient(rebuild, moving)` gives it again with its gradient in `moving`, for
+    `rebuild(moving, *example)`. Neither function may close over arrays itself.
+    """
+    return _scalar(value, with_gradient, *hoist(build, *example))
 
 
-@partial(_log_density.defjvp, symbolic_zeros=True)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _scalar(of: Any, with_gradient: Any, build: Any, values: list[Array]) -> Array:
+    return of(partial(build, values))
+
+
+@partial(_scalar.defjvp, symbolic_zeros=True)
 @full_precision
 def _tangent(
-    algebra: Any, build: Callable[..., System], primals: Any, tangents: Any
+    of: Any, with_gradient: Any, build: Any, primals: Any, tangents: Any
 ) -> tuple[Array, Array]:
     (values,), (tangents,) = primals, tangents
     moving = {i: values[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
-    def rebuild(moved: dict[int, Array]) -> tuple[Any, Array]:
-        system = build([moved.get(i, value) for i, value in enumerate(values)])
-        return (system.strips, system.noise, system.residual), system.valid
+    def rebuild(moved: Moving, *args: Array) -> Any:
+        return build([moved.get(i, value) for i, value in enumerate(values)], *args)
 
-    parts, pull_back, valid = jax.vjp(rebuild, moving, has_aux=True)
-    value, d_parts = algebra.log_density_and_gradient(System._make((*parts, valid)))
-    (gradient,) = pull_back(d_parts)
+    value, gradient = with_gradient(rebuild, moving)
     tangent = jnp.zeros_like(value)
     for i, slope in gradient.items():
         tangent += jnp.sum(jnp.where(value > -jnp.inf, slope, 0) * tangents[i]).astype(value.dtype)

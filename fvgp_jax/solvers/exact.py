@@ -64,7 +64,7 @@ class Exact(Solver):
         return white_log_density(white, upper.diagonal(), sites.valid)
 
     def log_density_and_gradient(
-        self, prior: Tiled, sites: Sites, residual: Array
+        self, prior: Tiled, plan: Any, sites: Sites, residual: Array
     ) -> tuple[Array, np.ndarray, Sites, Array]:
         """d log p = -½ tr((C⁻¹ - w wᵀ) dC) - wᵀ d residual, with w = C⁻¹ residual.
 

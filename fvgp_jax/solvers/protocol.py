@@ -195,6 +195,10 @@ class Solver(abc.ABC):
         """For a first search: a plan for about 1 / n of the likelihood, and n. Else None."""
         return None
 
+    def resolves(self, prior: Prior, plan: Any, x: Array, valid: Array) -> bool:
+        """Whether it can hold detail as fine as this prior's: else no retry starts from there."""
+        return True
+
     @abc.abstractmethod
     def factor(self, prior: Prior, plan: Any, sites: Sites) -> Factor:
         """The factor of C."""
@@ -207,7 +211,7 @@ class Solver(abc.ABC):
         """
 
     def log_density_and_gradient(
-        self, prior: Tiled, sites: Sites, residual: Array
+        self, prior: Tiled, plan: Any, sites: Sites, residual: Array
     ) -> tuple[Array, np.ndarray, Sites, Array]:
         """If `eager`: the same, and its gradient in the flattened params, sites and residual."""
         raise NotImplementedError

@@ -78,6 +78,8 @@ class Vecchia(Solver):
         require_in_mesh(self.devices)
         call = f"Vecchia with {self.neighbors:,} neighbours for {size:,} points"
         require_memory(self.memory(size)[0] / 8, call, "Use fewer neighbours.")
+        if plan is not None and not isinstance(plan, Neighbors):
+            raise ValueError("data was prepared for another solver. Call prepare with this model.")
         if plan is not None and plan.sets.shape[1] != self._count(size) + 1:
             raise ValueError(
                 f"data was prepared for {plan.sets.shape[1] - 1} neighbours, not "

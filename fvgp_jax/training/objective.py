@@ -149,9 +149,9 @@ def loss_in(
     """The loss of a checked problem."""
     compiled = steps is Steps.COMPILED
     above = COMPILED_UP_TO if steps is Steps.FEW else LONG_SEARCH_COMPILED_UP_TO
+    data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     if not compiled and runs_eagerly(model, len(data.y), data, above=above):
         return EagerLoss(Objective(model, prior, on_host(data.unlabelled())), space)
-    data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
     loss = Loss(Objective(model, prior, placed_like(rows, data)), space)

@@ -15,7 +15,9 @@ from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss
 from fvgp_jax.parameters.ranges import Clues, Parameter, Seeker, is_parameter
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import floored_noise
+from fvgp_jax.solvers.prepared import plan_of
 
 RETRIES = 10
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
@@ -114,7 +116,17 @@ class Retries:
         values, evidence = (
             xp.concatenate([a.astype(now.dtype) for a in part]) for part in zip(*clues, strict=True)
         )
-        return points(values), xp.nan_to_num(evidence, neginf=0)
+        proposals, evidence = points(values), xp.nan_to_num(evidence, neginf=0)
+        return proposals, evidence * self._resolved(proposals, evidence > 0)
+
+    def _resolved(self, points: Array, wanted: Array) -> Array:
+        """Which of the wanted points, (K, P), the solver can follow. Under a transform, all."""
+        model, data = self.loss.objective.model, self.loss.objective.data
+        if plan_of(data) is None or not is_eager():
+            return wanted
+        priors = (Prior(model, self.loss.space.params(point)) for point in np.asarray(points))
+        rows, resolves = (plan_of(data), data.x, data.valid), solver_of(model).resolves
+        return np.array([w and resolves(p, *rows) for p, w in zip(priors, wanted, strict=True)])
 
     def _residuals(self, point: Array) -> Array:
         """What the fit leaves of each value, in units of its noise; followed by zeros."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, is_eager
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import for_solver, prepared
 from fvgp_jax.model.prior import Prior
@@ -41,11 +41,11 @@ def warm_start(
     """Search on a subset with L-BFGS, or with `optimizer`, for up to half of `max_steps`; and from
     where `retries` suggests.
 
-    Without a plan, or with one that the user has prepared, nothing changes.
+    Without a plan, with one that the user has prepared, or under a transform, nothing changes.
     """
     model, space, rule = loss.objective.model, loss.space, optimizer or LBFGS()
     solver, point, steps = solver_of(model), np.zeros(space.lower.shape, space.lower.dtype), 0
-    if plan_of(loss.objective.data) is None or plan_of(data) is not None:
+    if plan_of(loss.objective.data) is None or plan_of(data) is not None or not is_eager():
         return WarmStart(loss, rule, point, steps)
     data = for_solver(model, data)
     key = solver.plan_key(Prior(model, space.params(point)), data.x, data.valid)

@@ -19,7 +19,7 @@ from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.prepared import Prepared
 from fvgp_jax.solvers.protocol import Sites, Solver
 
-SOLVERS = [fv.Exact(), fv.Vecchia(31)]
+SOLVERS = [fv.Exact(), fv.Inducing(24), fv.Vecchia(31)]
 X, Y = oracles.problem(20)
 X[7] = X[3]
 KNOWN, NEW, VALID = np.linspace(0, 0.1, 20), oracles.problem(4, seed=1)[0], np.arange(20) % 9 != 0

@@ -1,0 +1,178 @@
+"""Titsias's lower bound, log N(r; 0, Q + D) - ½ tr((K - Q) D⁻¹), and its closed-form gradient.
+
+One pass over the rows gives the posterior of v. A second gives each row's error and, for the
+gradient, pulls its slopes back through the kernel. Memory does not grow as N M.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree, namespace
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.solvers import closed_form
+from fvgp_jax.solvers.closed_form import Moving
+from fvgp_jax.solvers.gaussian import JITTER, pull_diagonal
+from fvgp_jax.solvers.projection import Basis, Chunks, Layout, Projection, gram_of, precision_of
+from fvgp_jax.solvers.protocol import Sites, SystemOf
+from fvgp_jax.solvers.triangular import inverse, with_diagonal
+
+_LOG_TAU = math.log(2 * math.pi)
+
+
+class _Block(NamedTuple):
+    """Some rows: K_fu, the diagonal of K, d and r. Where a row does not count, d is infinite."""
+
+    cross: Array
+    variance: Array
+    noise: Array
+    residual: Array
+
+    @staticmethod
+    def of(prior: Prior, sites: Sites, residual: Array, counts: Array, inducing: Array) -> "_Block":
+        xp, counts = namespace(residual, counts), counts & sites.valid
+        own = xp.where(counts, sites.noise, math.inf), xp.where(counts, residual, 0)
+        return _Block(*prior.cross(sites.points, inducing, len(inducing)), *own)
+
+    @property
+    def counts(self) -> Array:
+        return self.noise != math.inf
+
+    @property
+    def precision(self) -> Array:
+        return precision_of(self.variance, self.noise, self.counts)
+
+    def pull_floor(self, slope: Array) -> tuple[Array, Array]:
+        """From a slope in the floored noise, those in the diagonal of K and in d."""
+        noise = namespace(self).where(self.counts, self.noise, 0)
+        d_variance, d_noise = pull_diagonal(self.variance, noise, slope)
+        return d_variance - slope, d_noise
+
+
+# The block of a chunk, or without arguments that of the inducing rows; and from slopes in that
+# block to their share of the gradient.
+_Source: TypeAlias = Callable[..., tuple[_Block, Callable[[_Block], PyTree]]]
+
+
+def _bound(source: _Source, chunks: Chunks, stride: Array, *, gradient: bool) -> Any:
+    """The slope in Q + D is ½ (w wᵀ - C⁻¹), with w = C⁻¹ r; the trace adds ½ P to that in Q."""
+    own, pull_own = source()
+    xp, basis = namespace(own), Basis.of(own.cross, own.variance, own.noise, own.counts)
+
+    @chunks.remembering(len(own.noise))
+    def seen(*rows: Array) -> tuple[_Block, Array, Array, Any]:
+        block, pull_back = source(*rows)
+        return block, basis.whitened(block.cross), block.precision, pull_back
+
+    def first_pass(*rows: Array) -> tuple[Array, Array, Array]:
+        block, white, precision, _ = seen(*rows)
+        lost = precision @ (block.variance - xp.einsum("ij,ij->i", white, white))
+        logs = xp.sum(_LOG_TAU - xp.log(xp.where(block.counts, precision, 1)), where=block.counts)
+        return gram_of(white, precision), (precision * block.residual) @ white, lost + logs
+
+    gram, projected, terms = chunks.summed(first_pass, stride)
+    projection = Projection.of(basis, gram)
+    mean, solved = projection.regress(projected, own.residual)
+    # rᵀ C⁻¹ r as a sum of squares: Woodbury's difference would cancel where the noise is small.
+    terms += mean @ mean + basis.noise @ solved**2 + projection.log_det()
+    terms += own.counts.sum(dtype=terms.dtype) * _LOG_TAU
+    weights = basis.weights(mean)
+    to_cross = basis.weights(projection.explained()) if gradient else None
+
+    def second_pass(*rows: Array) -> tuple[Array, PyTree]:
+        block, white, precision, pull_back = seen(*rows)
+        error = block.residual - block.cross @ weights
+        if to_cross is None:
+            return precision @ error**2, None
+        pulled = (to_cross.T @ white.T).T  # in the memory order of K_fu
+        expected = error**2 + block.variance - xp.einsum("ij,ij->i", pulled, block.cross)
+        d_variance, d_noise = block.pull_floor(precision * (precision * expected - 1) / 2)
+        pulled += (weights[:, None] * error[None]).T
+        pulled *= precision[:, None]
+        slopes = _Block(pulled, d_variance - precision / 2, d_noise, -precision * error)
+        return precision @ error**2, pull_back(slopes)
+
+    def of_inducing_rows() -> tuple[Array, PyTree]:
+        root, rest, used = inverse(projection.last), weights - solved, own.counts
+        direct = (xp.outer(solved, solved) - root @ root.T) / 2
+        slope = direct - (xp.outer(rest, rest) + projection.covariance(basis.whitening @ gram)) / 2
+        slope, on_noise = slope * used[:, None] * used[None], direct.diagonal() * used
+        d_variance, d_noise = own.pull_floor(on_noise)
+        d_variance += slope.diagonal() + JITTER[slope.dtype] * (slope.diagonal() - on_noise)
+        slopes = _Block(with_diagonal(slope, 0 * on_noise), d_variance, d_noise, -solved)
+        return xp.zeros_like(terms), pull_own(slopes)
+
+    squared_errors, slopes = chunks.summed(second_pass, stride, *[of_inducing_rows] * gradient)
+    value = -(terms + squared_errors) / 2
+    value = xp.where(xp.isfinite(value), value, -math.inf)
+    return (value, slopes) if gradient else value
+
+
+def compiled_bound(
+    prior: Prior, layout: Layout, stride: Array, rows: PyTree, system_of: SystemOf
+) -> Array:
+    """The bound for the inducing rows and about one in `stride` of the others; -inf on failure."""
+    chunks = Chunks.of(prior, len(layout.ranks))
+    rows, layout = jax.tree.map(jnp.asarray, (rows, layout))
+
+    def system(numbers: Array) -> tuple[Sites, Array]:
+        return system_of(prior, jax.tree.map(lambda leaf: leaf[numbers], rows))
+
+    inducing = system(layout.numbers)
+
+    def build(numbers: Array, real: Array) -> tuple[_Block, _Block, Array]:
+        """A caller takes one of the three, and the compiler drops the others."""
+        counts, points = real & (layout.ranks[numbers] == 0), inducing[0].points
+        own = _Block.of(prior, *inducing, layout.used, points)
+        return own, _Block.of(prior, *system(numbers), counts, points), jnp.asarray(stride)
+
+    rules = partial(_value, chunks), partial(_with_gradient, chunks)
+    return closed_form.differentiable(*rules, build, *chunks.rows(0))
+
+
+def _value(chunks: Chunks, build: Any) -> Array:
+    def source(*rows: Array) -> Any:
+        return build(*rows or chunks.rows(0))[bool(rows)], None
+
+    return _bound(source, chunks, build(*chunks.rows(0))[2], gradient=False)
+
+
+def _with_gradient(chunks: Chunks, build: Any, moving: Moving) -> Any:
+    def source(*rows: Array) -> Any:
+        block, pull_back = jax.vjp(lambda m: build(m, *rows or chunks.rows(0))[bool(rows)], moving)
+        return block, lambda slopes: pull_back(slopes)[0]
+
+    return _bound(source, chunks, build(moving, *chunks.rows(0))[2], gradient=True)
+
+
+def eager_bound(
+    prior: Tiled, layout: Layout, stride: Array, sites: Sites, residual: Array, *, gradient: bool
+) -> Any:
+    """The same for NumPy arrays; with `gradient`, what `log_density_and_gradient` returns."""
+    inducing = sites.points[layout.numbers]
+    per_row = d_points, d_noise, d_residual = [np.zeros_like(a) for a in (*sites, residual)]
+
+    def source(*rows: Array) -> Any:
+        numbers, real = rows or (layout.numbers, layout.used)
+        counts = real & (layout.ranks[numbers] == 0) if rows else real
+        own = Sites(*(part[numbers] for part in sites))
+
+        def pull_back(slopes: _Block) -> tuple[Array, Array]:
+            d_params, d_own, d_inducing = prior.pull_cross(own.points, inducing, *slopes[:2])
+            for target, slope in zip(per_row, (d_own, *slopes[2:]), strict=True):
+                target[numbers[counts]] = slope[counts]  # no two blocks share a row that counts
+            return d_params, d_inducing
+
+        return _Block.of(prior, own, residual[numbers], counts, inducing), pull_back
+
+    found = _bound(source, Chunks.of(prior, len(residual)), stride, gradient=gradient)
+    if not gradient:
+        return found
+    value, (d_params, d_inducing) = found
+    return value, d_params, Sites(d_points + layout.scattered(d_inducing.T), d_noise), d_residual

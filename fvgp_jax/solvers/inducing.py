@@ -1,0 +1,143 @@
+"""Inducing points with the variational bound: N M² time, and memory for M² and N numbers."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.placement import on_cpu
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.tuning import INDUCING_ROWS
+from fvgp_jax.data.inputs import require_count
+from fvgp_jax.model.prior import Prior, compiled_unless_eager
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.solvers import pivots
+from fvgp_jax.solvers.bound import compiled_bound, eager_bound
+from fvgp_jax.solvers.low_rank import LowRank
+from fvgp_jax.solvers.projection import Basis, Layout
+from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
+
+# The least rows of a first search, in all and per point; and the most that it skips for each.
+_FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_STRIDE = 2000, 5, 16
+# A prior is out of reach if the points hold less than this share of its variance, at so many rows.
+_LEAST_HELD, _TRIED = 0.25, 256
+
+
+@pytree
+class Chosen:
+    """The plan.
+
+    Attributes:
+        points: How many were asked for.
+        ranks: Each row's place among the inducing ones, (N,), counted from 1; 0 for the others.
+        stride: The bound takes about one in so many of the others.
+    """
+
+    points: int = field(metadata=STATIC)
+    ranks: Array
+    stride: Array
+
+    def padded(self, size: int) -> "Chosen":
+        return replace(self, ranks=pad_rows(self.ranks, size))
+
+
+@dataclass(frozen=True)
+class Inducing(Solver):
+    """A low-rank solver, for many noisy points of a smooth function.
+
+    The likelihood is Titsias's variational lower bound. With a point for every row it is exact.
+
+    Attributes:
+        points: How many rows of the data serve as inducing points. Time grows as its square.
+    """
+
+    points: int = 200
+    exact: ClassVar[bool] = False
+    eager: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "points", require_count(self.points, "points"))
+
+    def memory(self, size: int) -> tuple[float, float]:
+        count, chunk = min(self.points, size), min(INDUCING_ROWS, size)
+        choosing, kept = 2 * pivots.candidate_count(count, size) ** 2, 5 * count**2 + 8 * size
+        return 8.0 * max(choosing, 16 * count * (count + chunk)) + 8.0 * size, 8.0 * kept
+
+    def check(self, size: int, plan: Any, *, eager: bool) -> None:
+        call = f"Inducing with {self.points:,} points for {size:,} rows"
+        require_memory(self.memory(size)[0] / 8, call, "Use fewer, or solver=Vecchia().")
+        if plan is not None and not (isinstance(plan, Chosen) and plan.points == self.points):
+            raise ValueError(
+                f"data was prepared for another solver than {self}. Call prepare with this model."
+            )
+
+    def plan(self, prior: Prior, x: Array, valid: Array) -> Chosen:
+        if not is_eager():  # new points for each value of the params would make the bound jump
+            raise TypeError(
+                "The Inducing solver chooses its points once, which it cannot do under jit, vmap "
+                "or grad. Call data = prepare(model, params, data) outside them."
+            )
+        ranks = _ranks(*_posed(prior, x, valid), most=self.points)
+        return Chosen(self.points, on_host(ranks), np.ones((), np.int32))
+
+    def plan_key(self, prior: Prior, x: Array, valid: Array) -> Array:
+        return _key(*_posed(prior, x, valid), most=self.points)
+
+    def thinned(self, plan: Chosen, x: Array) -> tuple[Chosen, int]:
+        rows = max(_FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points)
+        stride = min(max(len(x) // rows, 1), _MOST_STRIDE)
+        return replace(plan, stride=np.array(stride, np.int32)), stride
+
+    def resolves(self, prior: Prior, plan: Chosen, x: Array, valid: Array) -> bool:
+        return bool(_share_held(*_posed(prior, x, valid), self._read(plan)[0]) > _LEAST_HELD)
+
+    def log_density(self, prior: Prior, plan: Chosen, rows: PyTree, system_of: SystemOf) -> Array:
+        if not isinstance(prior, Tiled):
+            return compiled_bound(prior, *self._read(plan), rows, system_of)
+        return eager_bound(prior, *self._read(plan), *system_of(prior, rows), gradient=False)
+
+    def log_density_and_gradient(
+        self, prior: Tiled, plan: Chosen, sites: Sites, residual: Array
+    ) -> tuple[Array, np.ndarray, Sites, Array]:
+        return eager_bound(prior, *self._read(plan), sites, residual, gradient=True)
+
+    def _read(self, plan: Chosen) -> tuple[Layout, Array]:
+        return Layout.of(on_host(plan.ranks), self.points), on_host(plan.stride)
+
+    def factor(self, prior: Prior, plan: Chosen | None, sites: Sites) -> LowRank:
+        ranks = plan.ranks if plan else pivots.ranks(prior, sites.points, sites.valid, self.points)
+        return LowRank.of(prior, sites, Layout.of(on_host(ranks), self.points))
+
+
+def _posed(prior: Prior, x: Array, valid: Array) -> tuple[Prior, Array, Array]:
+    """For the host's work, which takes the eager path if it can."""
+    if on_cpu((prior.params, x)):
+        return Tiled(prior.model, on_host(prior.params)), *on_host((x, valid))
+    return prior, x, valid
+
+
+def _points(prior: Prior, x: Array, valid: Array) -> Array:
+    return prior.points(namespace(x).where(valid[:, None], x, x[valid.argmax()][None]))
+
+
+@partial(compiled_unless_eager, static="most")
+def _ranks(prior: Prior, x: Array, valid: Array, most: int) -> Array:
+    return pivots.ranks(prior, _points(prior, x, valid), valid, most)
+
+
+@partial(compiled_unless_eager, static="most")
+def _key(prior: Prior, x: Array, valid: Array, most: int) -> Array:
+    return pivots.fingerprint(prior, _points(prior, x, valid), valid, most)
+
+
+@compiled_unless_eager
+def _share_held(prior: Prior, x: Array, valid: Array, layout: Layout) -> Array:
+    """tr Q / tr K, at some of the rows."""
+    points = _points(prior, x, valid)
+    inducing, rows = points[layout.numbers], points[pivots.spread_rows(valid, _TRIED)]
+    own, (cross, variance) = (prior.cross(new, inducing, len(inducing)) for new in (inducing, rows))
+    return (Basis.of(*own, 0 * own[1], layout.used).whitened(cross) ** 2).sum() / variance.sum()
