@@ -9,18 +9,24 @@ from scipy.stats import norm
 from benchmarks.harness import arguments, digits, header, isolated, load, once, row
 
 
-def fvgp_jax(x, y, x_test, kind, neighbors):
+def problem(kind, x, neighbors):
+    """A model, and start values."""
     import fvgp_jax as fv
 
     k, solver = fv.kernels, fv.Vecchia(neighbors) if neighbors else None
-    model, params = {
-        "default": (fv.Model(solver=solver), None),
-        "isotropic": (fv.Model(k.exponential, solver=solver), {"lengthscale": x.std(0).mean() / 5}),
-        "richer": (
-            fv.Model(k.Sum(wide=k.exponential, fine=k.matern32), fv.means.linear, solver=solver),
-            None,
-        ),
+    if kind == "exponential":  # one length scale, as in GPBoost
+        return fv.Model(k.exponential, solver=solver), {"lengthscale": x.std(0).mean() / 5}
+    kernel = {
+        "default": k.matern32,
+        "two terms": k.Sum(wide=k.exponential, fine=k.matern32),
     }[kind]
+    return fv.Model(kernel, solver=solver), None
+
+
+def fvgp_jax(x, y, x_test, kind, neighbors):
+    import fvgp_jax as fv
+
+    model, params = problem(kind, x, neighbors)
 
     def call():
         data = fv.Data(x, y)
@@ -30,6 +36,20 @@ def fvgp_jax(x, y, x_test, kind, neighbors):
 
     seconds, (prediction, likelihood) = once(call)
     return {"later": seconds, "prediction": prediction, "likelihood": likelihood}
+
+
+def draws(x, y, x_test, count):
+    """The time of the draws alone, and their moments. The memory is that of the fit too."""
+    import jax
+
+    import fvgp_jax as fv
+
+    (model, params), data = problem("exponential", x, 20), fv.Data(x, y)
+    found = fv.fit(model, data, params=params, tolerance=1e-2)
+    post = fv.condition(model, found, data)
+    seconds, maps = once(lambda: np.asarray(fv.sample(jax.random.key(0), post, x_test, count)))
+    moments = maps.mean(axis=0), maps.var(axis=0, ddof=1) + float(found.params["noise_variance"])
+    return {"later": seconds, "prediction": moments, "likelihood": float(found.log_likelihood)}
 
 
 def gpboost(x, y, x_test):
@@ -59,23 +79,26 @@ def report(name, result, y):
 
 
 def main():
-    args = arguments(__doc__, data=True, parts=["satellite", "richer", "power_plant", "million"])
+    parts = ["satellite", "gpboost", "shuffles", "draws", "models", "power_plant", "million"]
+    args = arguments(__doc__, data=True, parts=parts)
     columns = "seconds", "peak GB", "log p", "RMSE", "CRPS", "95% coverage"
-    train, (x_test, y_test) = (
+    (x, y), (x_test, y_test) = (
         load(args.data, "regression", f"heaton_{s}") for s in ("train", "test")
     )
     header("satellite, N = 105,569", *columns)
     if "satellite" in args.parts:
-        report(
-            "exponential, 20 neighbours",
-            isolated(fvgp_jax, *train, x_test, "isotropic", 20),
-            y_test,
-        )
-        report("GPBoost, the same", isolated(gpboost, *train, x_test), y_test)
-    if "richer" in args.parts:
-        report(
-            "trend and two kernels, 30", isolated(fvgp_jax, *train, x_test, "richer", 30), y_test
-        )
+        report("exponential", isolated(fvgp_jax, x, y, x_test, "exponential", 20), y_test)
+    if "gpboost" in args.parts:
+        report("GPBoost, the same", isolated(gpboost, x, y, x_test), y_test)
+    for seed in range(5 * ("shuffles" in args.parts)):
+        order = np.random.default_rng(seed).permutation(len(y))
+        result = isolated(fvgp_jax, x[order], y[order], x_test, "exponential", 20)
+        report(f"shuffle {seed}", result, y_test)
+    if "draws" in args.parts:
+        report("100 joint draws", isolated(draws, x, y, x_test, 100), y_test)
+    if "models" in args.parts:
+        for kind in ("two terms",):
+            report(kind, isolated(fvgp_jax, x, y, x_test, kind, 20), y_test)
     if "power_plant" in args.parts:
         x, y = load(args.data, "regression", "power_plant")
         test, train = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 10])

@@ -17,7 +17,7 @@ from fvgp_jax.gp import GP
 from fvgp_jax.kernels import OnColumns, matern32
 from fvgp_jax.kernels.categories import for_columns
 from fvgp_jax.sklearn import GPRegressor
-from fvgp_jax.solvers import neighbors
+from fvgp_jax.solvers import metric, neighbors
 
 TOWNS = {"Ely": 0.0, "Rye": 1.5, "Bath": -1.0, "Hull": 0.5}
 RENAMED = {"Ely": "z", "Rye": "a", "Bath": "y", "Hull": "b"}
@@ -226,16 +226,19 @@ def test_a_drawn_function_depends_on_no_name_and_on_no_other_point():
 
 
 def assert_nearest_earlier_rows(sets, distances):
-    order, count = np.random.default_rng(0).permutation(len(sets)), sets.shape[1] - 1
+    order, count = sets[:, -1] - 1, sets.shape[1] - 1
+    assert sorted(order) == list(range(len(distances)))
     for i, row in list(enumerate(order))[count:]:
-        assert set(sets[row, :-1] - 1) == set(order[np.argsort(distances[row, order[:i]])[:count]])
+        assert set(sets[i, :-1] - 1) == set(order[np.argsort(distances[row, order[:i]])[:count]])
 
 
 def test_the_neighbour_search_finds_the_nearest_in_the_hamming_distance():
     rng = np.random.default_rng(0)
     points = np.column_stack([rng.uniform(size=300), rng.integers(0, [3, 40, 7], (300, 3))])
     gaps, apart = np.array([0, 0.3, 0.05, 0.1]), points[:, None] - points[None]
-    sets = neighbors.conditioning_sets(points, np.ones(300, bool), 5, gaps)
+    units = 1 / np.where(gaps > 0, gaps, 1)
+    view = metric.View(units, 0 * units, units, gaps > 0, np.zeros(6))
+    sets = neighbors.conditioning_sets(5, points, np.ones(300, bool), *(a[None] for a in view))
     assert_nearest_earlier_rows(sets, apart[..., 0] ** 2 + (apart != 0) @ gaps**2)
 
 

@@ -6,18 +6,29 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, on_host
 from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.placement import on_cpu, placed_like
-from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.pytrees import stack_trees, take
+from fvgp_jax._base.threads import map_on_cores
 from fvgp_jax._base.tuning import BLOCKS_ELSEWHERE, BLOCKS_ON_CPU
 
 T = TypeVar("T")
 
 
-def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, traced: bool) -> T:
-    """`function(rows)` in blocks of `size`, for a function that treats each row on its own."""
+def map_blocks(
+    function: Callable[[PyTree], T],
+    rows: PyTree,
+    size: int,
+    *,
+    traced: bool,
+    threaded: bool = False,
+) -> T:
+    """`function(rows)` in blocks of `size`, for a function that treats each row on its own.
+
+    `threaded` is for a compiled function whose steps are too small for XLA to share among cores.
+    """
     count = len(jax.tree.leaves(rows)[0])
     if count <= size and not traced:
         block = jax.tree.map(lambda a: pad_rows(a, size, repeat=True), rows)
@@ -26,7 +37,14 @@ def map_blocks(function: Callable[[PyTree], T], rows: PyTree, size: int, *, trac
     blocks = jax.tree.map(
         lambda a: pad_rows(a, padded, repeat=True).reshape(padded // size, size, *a.shape[1:]), rows
     )
-    results = on_host(map_rows(function, blocks, traced=traced))
+    if threaded and not traced and is_eager() and on_cpu():
+
+        def one(i: int) -> T:
+            return on_host(function(take(blocks, i)))
+
+        results = stack_trees([one(0), *map_on_cores(one, range(1, padded // size))])  # 0 compiles
+    else:
+        results = on_host(map_rows(function, blocks, traced=traced))
     return jax.tree.map(lambda a: a.reshape(padded, *a.shape[2:])[:count], results)
 
 
@@ -40,7 +58,9 @@ def block_size(count: int, width: int) -> int:
     return min(most, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
 
 
-def map_points(function: Callable[[Array], T], x: Array, width: int, context: PyTree) -> T:
+def map_points(
+    function: Callable[[Array], T], x: Array, width: int, context: PyTree, *, threaded: bool = False
+) -> T:
     """A compiled function of points x, (M, D), that needs about `width` numbers per point.
 
     `context` holds the other arrays that it reads; eager results go to their device.
@@ -54,7 +74,7 @@ def map_points(function: Callable[[Array], T], x: Array, width: int, context: Py
         return function(x) if few else map_blocks(jax.checkpoint(function), x, size, traced=True)
     if len(x) == size:
         return function(x)
-    return placed_like(map_blocks(function, x, size, traced=False), context)
+    return placed_like(map_blocks(function, x, size, traced=False, threaded=threaded), context)
 
 
 def map_unpadded(function: Callable[[Array], T], x: Array, most: int) -> T:

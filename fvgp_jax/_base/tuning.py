@@ -81,6 +81,12 @@ STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 # Neighbours that one search of a tree returns (64 MB), and the points from which it uses threads.
 SEARCHED_AT_ONCE, SEARCH_THREADED_FROM = 2**22, 500
 
+# Points whose neighbours one thread chooses in one call: about a twentieth of a second.
+CHOSEN_AT_ONCE = 4096
+
+# Threads that share one gradient of a solver with a plan. Each repeats the work on the rows.
+MOST_SHARES = 8
+
 # Axes times columns that Vecchia's metric tries at once. All would take 257 F² numbers.
 METRIC_ENTRIES = 2**10
 

@@ -29,17 +29,20 @@ from fvgp_jax.solvers.triangular import cholesky, with_diagonal
 def sample(key: Array, post: Posterior, x_new: Any, count: int) -> jax.Array:
     """Joint draws of the function at `x_new`, (M, D), without noise: (count, M).
 
-    It costs M³. Points may repeat, and may be those of the data. For T outputs at points without
-    an output number, the draws are (count, M, T).
+    It costs M³, or under `Vecchia` M. Points may repeat, and may be those of the data. For T
+    outputs at points without an output number, the draws are (count, M, T).
     """
     now, key, count = solved(post), as_key(key), require_count(count, "count")
     x, shape = now.queries(x_new)
     call = f"Making {count:,} draws at {len(x):,} points"
     require_memory(3 * count * capacity(len(x)), call, "Make fewer at a time, with new keys.")
     advice = "sample_function draws at any number of points, and predict gives their variances."
-    # A point's draws depend on the points before it only, so padding changes none.
-    white = _normal(key, capacity(len(x)), count, x.dtype)
-    draws = now.jointly(partial(_draw, white=on_host(white)), x, advice, axes=1)
+    # Padding repeats the last point, which changes no draw at the others.
+    white = on_host(_normal(key, capacity(len(x)), count, x.dtype))
+    if now.state.factor.simulates:
+        draws = now.jointly(partial(_simulated, key=key, white=white), x, None, axes=1)
+    else:
+        draws = now.jointly(partial(_draw, white=white), x, advice, axes=1)
     return now.placed(draws.reshape(count, *shape), x)
 
 
@@ -57,6 +60,22 @@ def _draw(prior: Prior, state: State, x: Array, white: Array) -> Array:
     floor = floored_noise(variance, 0 * variance) + np.finfo(x.dtype).tiny
     upper = cholesky(with_diagonal(matrix, matrix.diagonal() + floor))
     return mean_at(prior, state, x)[None] + white[: len(x)].T @ upper
+
+
+@compiled_unless_eager
+def _simulated(prior: Prior, state: State, x: Array, key: Array, white: Array) -> Array:
+    factor, weights, allowance, white = (
+        state.factor,
+        state.weights,
+        state.allowance,
+        white[: len(x)],
+    )
+    draws = prior.mean(x)[:, None]
+    if allowance is not None:
+        loadings = allowance.moments(prior, factor, weights, x)[2]
+        errors = _normal(jax.random.fold_in(key, 1), loadings.shape[1], white.shape[1], x.dtype)
+        draws, white = draws + loadings @ errors, allowance.inflation**0.5 * white
+    return (draws + factor.simulate(prior, weights, prior.points(x), white)).T
 
 
 def predict_averaged(

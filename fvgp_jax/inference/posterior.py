@@ -86,15 +86,17 @@ class Posterior(Conditioned):
     Attributes:
         model, params, data: What `condition` was given.
         prior_spread: That of the `Fit`, if it was given one; else the params count as known.
+        planned_at: That of the `Fit` too.
     """
 
     model: Model = field(metadata=STATIC)
     params: Params
     data: Data
     prior_spread: list[Array] | None = None
+    planned_at: list[Array] | None = None
 
     def conditioned_anew(self) -> "Posterior":
-        fields = self.params, self.data, self.prior_spread
+        fields = self.params, self.data, self.prior_spread, self.planned_at
         if isinstance(self.data, Data) and self.data.x.ndim > 2:
             return jax.vmap(lambda *own: Posterior(self.model, *own).conditioned_anew())(*fields)
         return _conditioned(self.model, *fields)
@@ -125,7 +127,8 @@ def condition(model: Model, params: Any, data: Data) -> Posterior:
             raise ValueError("The fit is a batch. Use jax.vmap over it and over the data.")
         _require_same_order(params.column_checksums, require_single(data))
         params = jax.tree.map(lambda leaf: leaf, params)  # new dicts, which the fit does not share
-        return _conditioned(model, params.params, data, params.prior_spread)
+        planned_at = getattr(params, "planned_at", None)
+        return _conditioned(model, params.params, data, params.prior_spread, planned_at)
     return _conditioned(model, params, data, None)
 
 
@@ -140,15 +143,28 @@ def _require_same_order(checksums: Array | None, data: Data) -> None:
         )
 
 
-def _conditioned(model: Model, params: Params, data: Data, spread: list[Array] | None) -> Posterior:
+def _conditioned(
+    model: Model,
+    params: Params,
+    data: Data,
+    spread: list[Array] | None,
+    planned_at: list[Array] | None = None,
+) -> Posterior:
     checked = check_problem(model, data)
     params = read_params(model, params, data)
     snapshot = checked.snapshot(params, data.x)
     spread = _checked_spread(spread, params)
-    prior, rows = posed(snapshot, params, prepared(snapshot, params, data) if spread else data)
-    return _holding(
-        Posterior(model, params, data, spread), snapshot, prior, rows, state_of(prior, rows)
-    )
+    post = Posterior(model, params, data, spread, planned_at if spread else None)
+    prior, rows = posed(snapshot, params, _for_allowance(post, snapshot))
+    return _holding(post, snapshot, prior, rows, state_of(prior, rows))
+
+
+def _for_allowance(post: Posterior, snapshot: Model) -> Data:
+    """The data, with a plan if the allowance needs one: the fit's own, which a solver remembers."""
+    if not post.prior_spread:
+        return post.data
+    leaves, structure = jax.tree.flatten(post.params)
+    return prepared(snapshot, jax.tree.unflatten(structure, post.planned_at or leaves), post.data)
 
 
 def _checked_spread(spread: list[Array] | None, params: Params) -> list[Array] | None:
@@ -167,9 +183,9 @@ def _checked_spread(spread: list[Array] | None, params: Params) -> list[Array] |
 
 
 def _holding(post: Posterior, snapshot: Model, prior: Prior, rows: Data, state: State) -> Posterior:
-    require_factorized(state.usable, snapshot, post.params, post.data)
-    if post.prior_spread:
+    if post.prior_spread:  # first, so that it compiles while the factorisation runs
         state = state._replace(allowance=_allowance(prior, state, rows, on_host(post.prior_spread)))
+    require_factorized(state.usable, snapshot, post.params, post.data)
     params, state = to_device_of((post.params, read_only(state)), (post.data, post.params))
     return replace(post, params=params).holding(snapshot, state)
 
@@ -209,14 +225,14 @@ def extended(
     """`condition`, where K + diag(d) of the first rows of the data is known to be `post`'s."""
     start, size, factor = len(post.data.y), len(data.y), post.state.factor
     snapshot = check_problem(snapshot or model, data)
-    spread = post.current().prior_spread
-    planned = prepared(snapshot, params, data) if spread else data
-    prior, rows = posed(snapshot, params, planned, factor)
+    now = post.current()
+    longer = Posterior(model, params, data, now.prior_spread, now.planned_at)
+    prior, rows = posed(snapshot, params, _for_allowance(longer, snapshot), factor)
     length = max(len(rows.y), len(factor.sites.noise))
     factor = (on_host(factor) if prior.eager else factor).padded(length)
     rows = rows.padded(length)
     state = _extended(prior, factor, rows, start, count=size - start)
-    return _holding(Posterior(model, params, data, spread), snapshot, prior, rows, state)
+    return _holding(longer, snapshot, prior, rows, state)
 
 
 @partial(compiled_unless_eager, static="count")
@@ -255,21 +271,30 @@ class Solved(NamedTuple):
         if prior.eager or not is_rowwise(prior.model):
             values = map_unpadded(block, x, PREDICTION_BLOCK)
         else:
-            values = map_points(
-                block, x, len(data.y) if solver_of(prior.model).exact else 1, self[:2]
-            )
+            exact = solver_of(prior.model).exact  # else each point has small algebra of its own
+            values = map_points(block, x, len(data.y) if exact else 1, self[:2], threaded=not exact)
         require_finite_at(values, prior, x)
         return values
 
-    def jointly(self, function: Callable[..., Array], x: Array, advice: str, axes: int) -> Array:
-        """`function(prior, state, x)` for all of x at once; its last `axes` are M long."""
+    def jointly(
+        self, function: Callable[..., Array], x: Array, advice: str | None, axes: int
+    ) -> Array:
+        """`function(prior, state, x)` for all of x at once; its last `axes` are M long.
+
+        `advice` is for too many points, and None if the function makes no matrix of them.
+        """
         prior, state, _ = self
-        solver_of(prior.model).check_joint(len(x), advice)
-        if prior.eager and len(x):
+        if advice is not None:
+            solver_of(prior.model).check_joint(len(x), advice)
+        if len(x) == 0:
+            one = jax.ShapeDtypeStruct((1, x.shape[1]), x.dtype)
+            shape = jax.eval_shape(function, Prior(prior.model, prior.params), state, one).shape
+            return np.zeros(shape[:-axes] + (0,) * axes, x.dtype)
+        if prior.eager:
             result = function(prior, state, np.asarray(x))
         elif (
             is_traced(x, prior.params, state)
-            or not 0 < len(x) <= PADDED_UP_TO
+            or len(x) > PADDED_UP_TO
             or not is_rowwise(prior.model)
         ):
             result = function(Prior(prior.model, prior.params), state, x)
@@ -317,5 +342,7 @@ def _in_c_order(array: Array) -> np.ndarray:
 def planned(post: Posterior) -> Posterior:
     """The same posterior, with the plan that its solver needs for more than predictions."""
     post, model, _ = post.parts()
+    if post.prior_spread:  # its allowance needed the plan too
+        return post
     data = prepared(model, post.params, post.data)
     return post if data is post.data else condition(model, post.params, data)

@@ -154,7 +154,7 @@ def factorized(model: Model, gps: Field, x: Array, valid: Array) -> Any:
 
 def map_fields(function: Any, fields: PyTree, shape: tuple[int, ...]) -> Any:
     """Apply a function to each field in turn, for leading axes of this shape, (K, C)."""
-    flat = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), fields)
+    flat = jax.tree.map(lambda a: a.reshape(shape[0] * shape[1], *a.shape[2:]), fields)
     return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), jax.lax.map(function, flat))
 
 

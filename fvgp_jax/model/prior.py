@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from functools import partial
+from functools import partial, wraps
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -133,4 +133,14 @@ def compiled_unless_eager(
 ) -> Callable[..., T]:
     """`function(prior, ...)`: as it stands for an eager prior and NumPy arrays, else under jit."""
     jitted, quiet = jit(function, static_argnames=static), np.errstate(all="ignore")(function)
-    return lambda prior, *args, **named: (quiet if prior.eager else jitted)(prior, *args, **named)
+
+    @wraps(jitted, updated=())
+    def call(prior: Prior, *args: Any, **named: Any) -> T:
+        return (quiet if prior.eager else jitted)(prior, *args, **named)
+
+    return call
+
+
+def compile_for(function: Callable[..., Any], *args: Any) -> None:
+    """Compile a function that is `compiled_unless_eager` for these arguments, without a call."""
+    vars(function)["__wrapped__"].lower(*args).compile()

@@ -54,7 +54,12 @@ class Evolution:
         require_count(self.generations, "generations")
 
     def __call__(
-        self, loss: Loss, limits: Limits, key: Array, propose: Proposer | None = None
+        self,
+        loss: Loss,
+        limits: Limits,
+        key: Array,
+        propose: Proposer | None = None,
+        start: Array | None = None,
     ) -> Outcome:
         origin = np.zeros(limits.lower.shape, limits.lower.dtype)
         call = f"A population of {self.size:,} for {len(origin):,} parameters"
@@ -86,7 +91,7 @@ class Evolution:
         ):
             last = while_loop(running, breed, first, traced=traced)
         fittest = last.points[last.losses.argsort()[:_POLISHED]]
-        starts = namespace(last).concatenate([origin[None], fittest])
+        starts = namespace(last).concatenate([(origin if start is None else start)[None], fittest])
         best = BestOf(LBFGS())(loss, limits, starts, propose)
         return best._replace(steps=best.steps + last.generation * self.size)
 

@@ -61,12 +61,14 @@ def _data(
     noise_variance: Any,
     valid: Any,
     neighbors: Any,
+    repeats: Any = None,
     plan: Any = None,
 ) -> Data:
     if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
         raise ValueError("the arrays of its data have unlike lengths")
-    data = Data.tree_unflatten(schema, (x, y, noise_variance, valid))
-    return read_only(Prepared.of(data, plan if neighbors is None else Neighbors(neighbors)))
+    if neighbors is not None:  # older plans merged no repeats
+        plan = Neighbors.of(neighbors, np.zeros(y.shape, np.int32) if repeats is None else repeats)
+    return read_only(Prepared.of(Data.tree_unflatten(schema, (x, y, noise_variance, valid)), plan))
 
 
 def _fit(log_likelihood: Any, **fields: Any) -> Fit:
@@ -83,7 +85,8 @@ def _data_fields(data: Data) -> dict[str, Any]:
     fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
     if isinstance(plan_of(data), Chosen):
         fields["plan"] = plan_of(data)
-    return fields | {"neighbors": getattr(plan_of(data), "sets", None)}
+    names = {"neighbors": "sets", "repeats": "offsets"}
+    return fields | {saved: getattr(plan_of(data), name, None) for saved, name in names.items()}
 
 
 _KERNELS = [getattr(kernels, name) for name in kernels.__all__]
@@ -119,11 +122,13 @@ RECORDS = {
     "Fit": _plain(
         Fit,
         "params log_likelihood converged status steps bounds "
-        "log_posterior prior_spread column_checksums",
+        "log_posterior prior_spread column_checksums planned_at",
         _fit,
     ),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
-    "Posterior": _conditioned(Posterior, "model params data prior_spread", posterior_readings),
+    "Posterior": _conditioned(
+        Posterior, "model params data prior_spread planned_at", posterior_readings
+    ),
     "Field": _plain(Field, "params centre scale power y noise_variance"),
     "MixtureFit": _conditioned(
         MixtureFit,

@@ -30,6 +30,11 @@ def innovation(system: System) -> tuple[Array, Array, Array]:
     return _innovation(eliminate(system)[0][0], system.valid[-1])
 
 
+def last_innovation(upper: Array) -> Array:
+    """u alone, from the Cholesky factor."""
+    return unwhiten(upper, jnp.zeros_like(upper[0]).at[-1].set(1))
+
+
 def _innovation(panel: Panel, counts: Array) -> tuple[Array, Array, Array]:
     upper, _, white = panel
     last = jnp.arange(len(white)) == len(white) - 1

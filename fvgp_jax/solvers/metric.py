@@ -1,9 +1,15 @@
-"""Units in which a kernel decays equally fast along every axis, for the search for neighbours.
+"""Coordinates in which near points are the correlated ones, for the search for neighbours.
 
-They are measured on the kernel itself, so that they exist for any kernel.
+One set of coordinates cannot serve a sum, whose terms disagree on what is near. So the kernel has
+a *view* for each term and each period. Its units are measured on the kernel itself, so that they
+exist for any kernel.
 """
 
+import itertools
 import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,72 +17,177 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_blocks
-from fvgp_jax._base.padding import capacity, pad_rows
-from fvgp_jax._base.precision import jit
+from fvgp_jax._base.snapshots import is_built_in
 from fvgp_jax._base.tuning import METRIC_ENTRIES
-from fvgp_jax.data.levels import Categories, is_category, without_codes
-from fvgp_jax.model.prior import Prior, is_rowwise
+from fvgp_jax.data.levels import is_category, without_codes
+from fvgp_jax.data.schema import Column
+from fvgp_jax.kernels.base import Kernel, Wrapper, parts_of
+from fvgp_jax.kernels.composed import Product, Sum
+from fvgp_jax.kernels.coregional import Coregional
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.hints import Hints
 
 _LOG_STEPS = np.linspace(-22, 10, 257)  # that are tried, in units of the spread: past any bound
-_LOST = 0.1  # an axis's unit is the step at which this share of the correlation is gone
-_EXTREME = 100  # epsilons: a correlation between levels counts as no nearer than this to 0 or 1
+_LOST = 0.1  # a direction's unit is the step at which this share of the correlation is gone
+_EXTREME = 100  # epsilons: a correlation counts as no nearer than this to 0 or 1
 _ROUNDING = 0.2  # of the log units, which then hold still while a fit settles
+_SHEARED_UP_TO = 4  # columns; each pair of them takes two more measurements
+_MOST_SHEAR = 3.0  # the log of the ratio between the units of two diagonals
+_MOST_TERMS = 16  # that a product of sums is multiplied out to
 
 
-def located(prior: Prior, points: Array, valid: Array) -> tuple[Array, Array]:
-    """The points, (N, F), in those units from the first valid one; and the units, (F,).
+class View(NamedTuple):
+    """All but `shear` are (F,). A `Metric` is the same with a leading axis for its views.
 
-    Codes stay as they are. Unequal ones differ by 1, which is 1 / unit in those units.
+    Attributes:
+        units: The step along each column that loses as much correlation. For a column of codes,
+            unequal levels are 1 / unit apart.
+        periods: Where not 0, the column is wound on a helix.
+        drifts: The units of steps by whole periods; `units` where there is none.
+        coded: Whether the column holds levels, which are only ever equal or not.
+        shear: For each pair of a few columns, the log of how much faster the kernel decays along
+            their diagonal than across it.
     """
+
+    units: Array
+    periods: Array
+    drifts: Array
+    coded: Array
+    shear: Array
+
+    def places(self, points: np.ndarray, origin: np.ndarray) -> np.ndarray:
+        """On the host: points, (N, F), in these coordinates, (N, E). Codes stay as they are."""
+        moved, wound = points.astype(float) - origin, self.periods > 0
+        line = moved / self.drifts
+        if self.shear.any():
+            form = np.eye(len(self.units))
+            form[np.triu_indices(len(form), 1)] = np.tanh(self.shear)
+            spectrum, axes = np.linalg.eigh(form, "U")
+            line = np.where(self.coded, 0, line) @ axes * spectrum.clip(1e-3) ** 0.5 @ axes.T
+        angle = 2 * np.pi * moved[:, wound] / self.periods[wound]
+        radius = (self.periods / self.units)[wound] / (2 * np.pi)
+        parts = np.where(self.coded, points, line), radius * np.cos(angle), radius * np.sin(angle)
+        return np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
+
+    def gaps(self) -> np.ndarray:
+        """How far apart two levels are in each column of `places`, (E,); 0 for numbers."""
+        return np.r_[self.coded / self.units, np.zeros(2 * np.count_nonzero(self.periods > 0))]
+
+
+Metric = View
+
+
+def measured(prior: Prior, points: Array, valid: Array) -> tuple[Metric, Array]:
+    """The kernel's views of these points, (N, F); and the variance of each view's term, (V,)."""
     prior, points = jax.lax.stop_gradient((prior, points))
-    origin, log_steps = points[jnp.argmax(valid)][None], jnp.asarray(_LOG_STEPS, points.dtype)
-    categories = prior.model.categories
-    spread = Hints(points, points[:, 0], valid).spread(without_codes(points, categories))
-
-    def correlation(moved: Array) -> Array:
-        variances = prior.variance(moved) * prior.variance(origin)
-        return prior.covariance(origin, moved)[0] / jnp.sqrt(variances)
-
-    def log_scale(axis: Array) -> Array:
-        step = jnp.where(jnp.arange(len(spread)) == axis, spread, 0)
-        lost = 1 - correlation(origin + jnp.exp(log_steps)[:, None] * step[None])
-        lost = jax.lax.cummax(jnp.nan_to_num(lost, nan=0).clip(1e-12))
-        rising = jnp.log(lost) + 1e-6 * log_steps  # strictly, as interpolation needs
-        return jnp.interp(jnp.log(_LOST), rising, log_steps)
-
-    block = min(max(METRIC_ENTRIES // len(spread), 1), len(spread))
-    axes = jnp.arange(len(spread))
-    log_scales = map_blocks(jax.vmap(log_scale), axes, block, traced=True) + jnp.log(spread)
-    if categories:  # another level is as far as the step that loses as much, on a Gaussian profile
-        changed = np.eye(len(spread), dtype=bool)[list(categories)]
-        kept = correlation(jnp.where(changed, jnp.where(origin == 0, 1, 0), origin))
-        least = _EXTREME * jnp.finfo(kept.dtype).eps
-        kept = jnp.nan_to_num(kept, nan=1).clip(least, 1 - least)
-        log_units = jnp.log(math.log1p(-_LOST) / jnp.log(kept)) / 2
-        log_scales = jnp.asarray(log_scales).at[np.array(categories)].set(log_units)
-    scales = jnp.exp(_ROUNDING * jnp.round((log_scales - log_scales.min()) / _ROUNDING))
-    return placed(points, origin, scales, categories), scales
+    numbers = without_codes(points, prior.model.categories)
+    hints = Hints(points, points[:, 0], valid)
+    spread = hints.spread(numbers)
+    # Measure near the middle; but off it, where no two points of a grid are equally near.
+    middle = hints.mean(numbers) + spread * np.sin(np.arange(len(spread)) + 1.0) / 10
+    apart = (((numbers - middle[None]) / spread[None]) ** 2).sum(axis=1)
+    origin = points[jnp.argmin(jnp.where(valid, apart, jnp.inf))][None]
+    views = [
+        (_view(term, origin, spread, coded, periods), term.variance(origin)[0])
+        for term, coded, periods in _aspects(prior, points.shape[1])
+    ]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *views)
 
 
-def placed(points: Array, origin: Array, scales: Array, categories: Categories) -> Array:
-    """Points, (N, F), in the units `scales`, (F,), from `origin`, (1, F); codes as they are."""
-    coded = is_category(categories, len(scales))[None]
-    return jnp.where(coded, points, (points - origin) / scales[None])
+def _terms(kernel: Kernel) -> list[Kernel]:
+    """Kernels that add up to this one, and read the same params."""
+    if not is_built_in(kernel):
+        return [kernel]
+    if isinstance(kernel, Sum):
+        return [Sum(**{name: term}) for name, part in kernel.terms for term in _terms(part)]
+    if isinstance(kernel, Product):
+        factors = [[(name, term) for term in _terms(part)] for name, part in kernel.terms]
+        if math.prod(map(len, factors)) <= _MOST_TERMS:
+            return [Product(**dict(choice)) for choice in itertools.product(*factors)]
+    if isinstance(kernel, Wrapper):
+        return [kernel.around(term) for term in _terms(kernel.kernel)]
+    return [kernel]
 
 
-def level_gaps(scales: Array, categories: Categories) -> Array:
-    """How far apart two levels are in each column, (F,); 0 in a column of numbers."""
-    return is_category(categories, len(scales)) / scales
+def _aspects(prior: Prior, width: int) -> Iterator[tuple[Prior, np.ndarray, Array | None]]:
+    """For each view: its term, which columns count as levels, and its periods, (F,), if any."""
+    categories, has_plain = is_category(prior.model.categories, width), False
+    columns = tuple(Column(i) for i in range(width))
+    for kernel in _terms(prior.model.kernel):
+        term = Prior(replace(prior.model, kernel=kernel), prior.params)
+        outputs = np.zeros(width, bool)
+        cycles: list[Array | None] = []
+        for part, own, seen in parts_of(kernel, prior.params, columns):
+            numbers = np.array([column.name for column in seen], int)
+            if isinstance(part, Coregional):
+                outputs[numbers[-1]] = True
+            has_period = isinstance(own, dict) and "period" in own and not isinstance(part, Wrapper)
+            if has_period and np.shape(own["period"]) in ((), (1,), numbers.shape):
+                cycles.append(jnp.zeros(width).at[numbers].set(own["period"]))
+        has_plain |= not cycles
+        for periods in cycles or [None]:
+            yield term, categories | outputs, periods
+            if outputs.any():  # another output matters most at the very same place
+                yield term, categories, periods
+    if not has_plain:  # what is near in time matters too, for as long as a period is wrong
+        yield prior, categories, None
 
 
-def located_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
-    """`located` for concrete inputs, (N, D). The places are followed by those of padding."""
-    size = capacity(len(x)) if is_rowwise(prior.model) else len(x)
-    return _of_inputs(prior, pad_rows(x, size), pad_rows(valid, size))
+def _view(
+    prior: Prior, origin: Array, spread: Array, coded: np.ndarray, periods: Array | None
+) -> View:
+    width, log_steps = len(spread), jnp.asarray(_LOG_STEPS, origin.dtype)
+    least = _EXTREME * jnp.finfo(origin.dtype).eps
 
+    def kept(moved: Array) -> Array:
+        deviations = jnp.sqrt(prior.variance(jnp.vstack([origin, moved])))
+        correlation = prior.covariance(origin, moved)[0] / deviations[0] / deviations[1:]
+        return jnp.nan_to_num(correlation, nan=1)
 
-@jit
-def _of_inputs(prior: Prior, x: Array, valid: Array) -> tuple[Array, Array]:
-    filled = jnp.where(valid[:, None], x, x[jnp.argmax(valid)][None])
-    return located(prior, prior.points(filled), valid)
+    def log_unit(direction: Array, whole: Array | None = None) -> Array:
+        """As a multiple of the direction, (F,); with `whole`, in multiples of that."""
+        steps = jnp.exp(log_steps)[:, None] * direction[None]
+        steps = steps if whole is None else jnp.floor(steps / whole[None]) * whole[None]
+        lost = jnp.log(jnp.maximum(1 - kept(origin + steps), least)) - math.log(_LOST)
+        after = jnp.argmax(lost > 0).clip(1)
+        share = jnp.nan_to_num(lost[after] / (lost[after] - lost[after - 1])).clip(0, 1)
+        found = log_steps[after] - share * (_LOG_STEPS[1] - _LOG_STEPS[0])
+        return jnp.where((lost > 0).any(), found, log_steps[-1])
+
+    def log_unit_of_one(moved: Array) -> Array:
+        """As a multiple of the one step to each of these points, on a Gaussian profile."""
+        correlation = jnp.abs(kept(moved)).clip(least, 1 - least)
+        return jnp.log(math.log1p(-_LOST) / jnp.log(correlation)) / 2
+
+    def along_axes(whole: Array | None = None) -> Array:
+        def one(axis: Array) -> Array:
+            return log_unit(jnp.where(jnp.arange(width) == axis, spread, 0), whole)
+
+        block = min(max(METRIC_ENTRIES // width, 1), width)
+        return map_blocks(jax.vmap(one), jnp.arange(width), block, traced=True) + jnp.log(spread)
+
+    units = along_axes()
+    if coded.any():
+        changed = np.eye(width, dtype=bool)[coded]
+        other = jnp.where(changed, jnp.where(origin == 0, 1, 0), origin)
+        units = jnp.asarray(units).at[np.flatnonzero(coded)].set(log_unit_of_one(other))
+    first, second = np.triu_indices(width if width <= _SHEARED_UP_TO else 0, 1)
+    drifts, shear = units, jnp.zeros(len(first), origin.dtype)
+    if periods is not None:
+        periods = jnp.where(coded, 0, jnp.abs(periods)).astype(origin.dtype)
+        whole = jnp.where(periods > 0, periods, 1)
+        within_one = log_unit_of_one(origin + jnp.diag(periods))
+        drifts = jnp.where(within_one < 0, within_one + jnp.log(whole), along_axes(whole))
+        drifts = jnp.where(periods > 0, jnp.maximum(drifts, units), units)
+    elif len(first):
+        axes = jnp.diag(jnp.where(coded, 0, jnp.exp(units)))
+        diagonals = jnp.vstack([axes[first] - axes[second], axes[first] + axes[second]])
+        across, along = jax.vmap(log_unit)(diagonals).reshape(2, -1)
+        shear = (across - along).clip(-_MOST_SHEAR, _MOST_SHEAR) * ~(coded[first] | coded[second])
+
+    def rounded(values: Array) -> Array:
+        return _ROUNDING * jnp.round(jnp.nan_to_num(values) / _ROUNDING)
+
+    units, drifts = (jnp.exp(rounded(part - units.min())) for part in (units, drifts))
+    periods = jnp.zeros_like(units) if periods is None else periods
+    return View(units, periods, drifts, jnp.asarray(coded), rounded(shear))

@@ -69,11 +69,13 @@ class Factor(abc.ABC):
     Attributes:
         usable: Whether C was seen to be positive definite.
         variance: The diagonal of K.
+        simulates: Whether it has `simulate`.
     """
 
     sites: Sites
     usable: Array
     variance: Array
+    simulates: ClassVar[bool] = False
 
     @abc.abstractmethod
     def solve(self, prior: Prior, vector: Array) -> Array:
@@ -127,6 +129,13 @@ class Factor(abc.ABC):
     @abc.abstractmethod
     def covariance(self, prior: Prior, new: Array) -> Array:
         """The posterior covariance, (M, M)."""
+
+    def simulate(self, prior: Prior, weights: Array, new: Array, white: Array) -> Array:
+        """Joint draws less the prior mean, (M, S), from as many standard normal values.
+
+        For a factor that needs no `covariance` for them.
+        """
+        raise NotImplementedError
 
     @abc.abstractmethod
     def colour(self, white: Array) -> Array:
@@ -188,11 +197,19 @@ class Solver(abc.ABC):
         return None
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> Any:
-        """A quick array that is equal for any two priors that give equal plans."""
+        """A quick array that is equal for two priors if the plan of one serves the other."""
         return None
 
     def thinned(self, plan: Any, x: Array) -> tuple[Plan, int] | None:
-        """For a first search: a plan for about 1 / n of the likelihood, and n. Else None."""
+        """For a first search: a cheap plan for about 1 / n of the likelihood, and n. Else None."""
+        return None
+
+    def shared_out(self, plan: Any, most: int) -> list[Any]:
+        """Up to so many plans of one shape, for `log_density` alone. Its value is their mean."""
+        return [plan]
+
+    def finer(self, size: int) -> "Solver | None":
+        """For so many points, a closer approximation to check this one against, if there is any."""
         return None
 
     def resolves(self, prior: Prior, plan: Any, x: Array, valid: Array) -> bool:

@@ -110,7 +110,7 @@ def fit(
         looked = warm.steps > 0 and count == 1
         again = replace(again, loss=loss, most=0 if looked else again.most)
         outcome = search(again, warm.optimizer, points)
-    return result(loss, outcome._replace(steps=outcome.steps + np.int32(warm.steps)), data)
+    return warm.finished(result(loss, outcome, data))
 
 
 def _best_problem(

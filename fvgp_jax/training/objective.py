@@ -3,19 +3,27 @@
 import enum
 import warnings
 from dataclasses import field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, on_host
 from fvgp_jax._base.control import select
 from fvgp_jax._base.limits import points_for, require_memory
-from fvgp_jax._base.placement import placed_like, replicated
+from fvgp_jax._base.placement import on_cpu, placed_like, replicated
 from fvgp_jax._base.pytrees import STATIC, pytree
-from fvgp_jax._base.tuning import COMPILED_UP_TO, LONG_SEARCH_COMPILED_UP_TO, UNPADDED_FROM
+from fvgp_jax._base.threads import cores, in_background, map_on_cores
+from fvgp_jax._base.tuning import (
+    COMPILED_UP_TO,
+    LONG_SEARCH_COMPILED_UP_TO,
+    MOST_SHARES,
+    UNPADDED_FROM,
+)
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.failures import require_factorized
 from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
+from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.inference.problem import (
     check_problem,
     for_compiled,
@@ -25,7 +33,7 @@ from fvgp_jax.inference.problem import (
     runs_eagerly,
 )
 from fvgp_jax.model.model import Model
-from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.prior import Prior, compile_for
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss, value_and_gradient
 from fvgp_jax.optimize.search import Outcome, Status
@@ -33,6 +41,7 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.prepared import Prepared, plan_of
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 
@@ -64,6 +73,8 @@ class Fit(NamedTuple):
         log_posterior: What was maximised: `log_likelihood` plus the log prior, up to a constant.
         prior_spread: What `condition` needs to know of the priors and the bounds.
         column_checksums: Of the data's column names, so that `condition` notices another order.
+        planned_at: The leaves of the params for which a solver last chose its neighbours or points,
+            if it did. `condition` makes the same choice.
     """
 
     params: Params
@@ -75,6 +86,7 @@ class Fit(NamedTuple):
     log_posterior: Array
     prior_spread: list[Array]
     column_checksums: Array
+    planned_at: list[Array] | None = None
 
 
 @pytree
@@ -104,6 +116,24 @@ class Objective:
             return value, gradient
         more, slope = self.prior.with_gradient(params)
         return value + more.astype(value.dtype), gradient + slope
+
+
+@pytree
+class SharedLoss(Loss):
+    """A loss whose eager gradient the cores share, since XLA runs a loop of small steps on one."""
+
+    @cached_property
+    def shares(self) -> list[Loss]:
+        data, most = self.objective.data, min(cores(), MOST_SHARES)
+        plans = solver_of(self.objective.model).shared_out(on_host(plan_of(data)), most)
+        return [self.with_data(Prepared.of(data, placed_like(plan, data))) for plan in plans]
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]:
+        if not is_eager():
+            return super().with_gradient(point)
+        parts = map_on_cores(lambda share: on_host(value_and_gradient(share, point)), self.shares)
+        value, gradient = (np.mean(part, axis=0) for part in zip(*parts, strict=True))
+        return np.asarray(value), gradient * np.isfinite(value)
 
 
 def training_loss(
@@ -154,25 +184,32 @@ def loss_in(
         return EagerLoss(Objective(model, prior, on_host(data.unlabelled())), space)
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
-    loss = Loss(Objective(model, prior, placed_like(rows, data)), space)
-    _require_room(loss, solver_of(model).max_memory)
-    return loss
+    solver, objective = solver_of(model), Objective(model, prior, placed_like(rows, data))
+    is_long = not (solver.exact or compiled) and len(data.y) > MEASURED_FROM
+    if not (is_long and is_eager() and on_cpu(data)):
+        return _with_room(Loss(objective, space), solver.max_memory)
+    # The retries and conditioning will factorise, which compiles while the gradient does.
+    start = Prior(model, space.params(0 * space.lower))
+    with in_background(lambda: compile_for(state_of, start, objective.data)):
+        return _with_room(SharedLoss(objective, space), solver.max_memory)
 
 
-def _require_room(loss: Loss, limit: float) -> None:
+def _with_room(loss: Loss, limit: float) -> Loss:
     """Refuse a gradient that needs more bytes than the limit, as a kernel of many terms may.
 
     XLA knows that once it has compiled the gradient, which training is about to need anyway.
     """
     size = len(loss.objective.data.y)
     if size <= MEASURED_FROM or loss.is_traced():
-        return
-    plan: Any = value_and_gradient.lower(loss, loss.space.lower).compile().memory_analysis()
+        return loss
+    part = loss.shares[0] if isinstance(loss, SharedLoss) else loss
+    plan: Any = value_and_gradient.lower(part, loss.space.lower).compile().memory_analysis()
     advice = (
         "Use a kernel of fewer terms, Model(solver=Vecchia(neighbors=20)), or if you have the "
         f"memory, solver=Exact(max_points={points_for(plan.temp_size_in_bytes)})."
     )
     require_memory(plan.temp_size_in_bytes / 8, "The gradient of this model", advice, limit)
+    return loss
 
 
 def explain_failure(loss: Loss) -> None:

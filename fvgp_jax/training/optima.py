@@ -16,7 +16,7 @@ from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import Fit, Steps, loss_of, result, training_loss
 from fvgp_jax.training.priors import LogPrior, Priors
-from fvgp_jax.training.retries import Retries
+from fvgp_jax.training.retries import RETRIES, Retries
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -47,12 +47,12 @@ def fit_global(
     key = as_key(key)
     parameters = resolve(model, data, params, bounds, fixed, priors)
     loss = loss_of(parameters, model, data, priors, log_prior, Steps.THOUSANDS)
-    loss = warm_start(loss, data, retries=Retries.of(parameters, loss)).loss
     loss.space.require_bounded("fit_global")
     method, limits = Evolution(population, generations), Limits.of(loss.space, tolerance)
-    return result(
-        loss, implicit.solve(method, loss, limits, key, Retries.of(parameters, loss)), data
-    )
+    warm = warm_start(loss, data, retries=Retries.of(parameters, loss))
+    retries = Retries.of(parameters, warm.loss, 0 if warm.steps else RETRIES)  # else they are done
+    outcome = implicit.solve(method, warm.loss, limits, key, retries, warm.point)
+    return warm.finished(result(warm.loss, outcome, data))
 
 
 class Optimum(NamedTuple):

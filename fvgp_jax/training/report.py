@@ -20,6 +20,7 @@ from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.training.entries import entries
 from fvgp_jax.training.objective import Fit, training_loss
 from fvgp_jax.training.priors import LogPrior
+from fvgp_jax.training.refinement import advice
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 _RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
@@ -46,10 +47,14 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Print it, or pass `.rows` to `pandas.DataFrame`."""
+    """Print it, or pass `.rows` to `pandas.DataFrame`.
+
+    `advice` is empty unless a finer setting of an approximate solver would change the answer.
+    """
 
     headline: str
     rows: list[Row]
+    advice: str = ""
 
     def __repr__(self) -> str:
         table = [("parameter", "value", "std. error", ""), *map(_cells, self.rows)]
@@ -58,7 +63,7 @@ class Summary:
             f"{name:<{names}}  {value:>{max(values, 12)}}  {error:>{errors}}  {note}".rstrip()
             for name, value, error, note in table
         )
-        return "\n".join([self.headline, "", *lines])
+        return "\n".join([self.headline, "", *lines, "", self.advice]).rstrip()
 
 
 def _cells(row: Row) -> tuple[str, str, str, str]:
@@ -112,7 +117,9 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         vague[varied] = curvature.diagonal()[varied] < _LEAST_SHARE * precision.diagonal()
         curvature[np.ix_(varied, varied)] += precision
     spectrum, axes = np.linalg.eigh(curvature[np.ix_(free, free)])
-    errors[free] = np.sqrt(axes**2 @ (1 / np.maximum(spectrum, _LEAST_CURVATURE)))
+    spread = np.zeros((len(notes), len(spectrum)))  # a root of the covariance
+    spread[free] = axes / np.sqrt(np.maximum(spectrum, _LEAST_CURVATURE))
+    errors[free] = np.linalg.norm(spread[free], axis=1)
     vague |= errors > np.where(space.log, _VAGUE_LOG / space.unit, _VAGUE_STEPS)
     notes[vague], errors[vague] = "not determined by the data", np.nan
     named = entries(check_problem(model, data), found.params, data)
@@ -127,7 +134,9 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         f"Log-likelihood {float(found.log_likelihood):.3f} on {int(np.sum(data.valid)):,} points. "
         f"{verdict} after {int(found.steps)} steps: {status.message}."
     )
-    return Summary(headline, rows)
+    return Summary(
+        headline, rows, advice(model, found.params, data, loss, spread * ~vague[:, None])
+    )
 
 
 def _as_time(seconds: float, column: Column) -> Any:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_eager
+from fvgp_jax._base.arrays import Array, is_eager, on_host
+from fvgp_jax._base.placement import placed_like
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import for_solver, prepared
 from fvgp_jax.model.prior import Prior
@@ -16,6 +17,8 @@ from fvgp_jax.optimize.multistart import OTHER_OPTIMUM, BestOf
 from fvgp_jax.optimize.search import Limits, Optimizer, run
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.protocol import Plan
+from fvgp_jax.training.objective import Fit
 from fvgp_jax.training.retries import Retries
 
 _REFRESHES, _STEPS = 3, 100  # the most searches, and steps in each
@@ -29,6 +32,16 @@ class WarmStart(NamedTuple):
     optimizer: Optimizer
     point: Array
     steps: int  # that it took
+    planned_at: list[Array] | None = None  # the leaves of the params, if it made the plan
+
+    def finished(self, found: Fit) -> Fit:
+        """The fit of a search that began here, with this one's steps and plan."""
+        if not self.steps:
+            return found
+        steps, planned_at = placed_like(
+            (on_host(found.steps) + np.int32(self.steps), self.planned_at), found
+        )
+        return found._replace(steps=steps, planned_at=planned_at)
 
 
 def warm_start(
@@ -43,39 +56,46 @@ def warm_start(
 
     Without a plan, with one that the user has prepared, or under a transform, nothing changes.
     """
-    model, space, rule = loss.objective.model, loss.space, optimizer or LBFGS()
-    solver, point, steps = solver_of(model), np.zeros(space.lower.shape, space.lower.dtype), 0
+    space, rule = loss.space, optimizer or LBFGS()
+    warm = WarmStart(loss, rule, np.zeros(space.lower.shape, space.lower.dtype), 0)
     if plan_of(loss.objective.data) is None or plan_of(data) is not None or not is_eager():
-        return WarmStart(loss, rule, point, steps)
-    data = for_solver(model, data)
-    key = solver.plan_key(Prior(model, space.params(point)), data.x, data.valid)
+        return warm
+    model, solver = loss.objective.model, solver_of(loss.objective.model)
+    data, retries = for_solver(model, data), retries if retries and retries.most else None
+
+    def key_at(point: Array) -> Array:
+        return solver.plan_key(Prior(model, space.params(point)), data.x, data.valid)
+
+    def replanned(warm: WarmStart) -> WarmStart:
+        params = space.params(warm.point)
+        plan = plan_of(prepared(model, params, data).padded(len(loss.objective.data.y)))
+        return warm._replace(loss=_with_plan(loss, plan), planned_at=jax.tree.leaves(params))
+
+    key = key_at(warm.point)
+    warm = warm._replace(planned_at=jax.tree.leaves(space.unflatten(space.start)))
     for _ in range(_REFRESHES + (retries is not None)):
-        whole = loss.objective.data
-        allowed, thinned = min(_STEPS, max_steps // 2 - steps), solver.thinned(whole.plan, data.x)
-        if allowed < 1 or thinned is None:
+        thinned = solver.thinned(plan_of(warm.loss.objective.data), data.x)
+        if thinned is None or warm.steps >= max_steps // 2:
             break
-        plan, stride = thinned
-        part = loss.with_data(Prepared.of(whole, jax.device_put(plan)))
-        search = run(optimizer or LBFGS(), part, Limits.of(space, _ROUGHLY, allowed), point)
-        point, steps = np.asarray(search.point), steps + int(search.steps)
-        rule, prior = (
-            optimizer or LBFGS.continuing(search, stride),
-            Prior(model, space.params(point)),
-        )
-        key, before = solver.plan_key(prior, data.x, data.valid), key
-        if not np.array_equal(key, before):
-            plan = plan_of(prepared(model, prior.params, data).padded(len(whole.y)))
-            loss = loss.with_data(Prepared.of(whole, jax.device_put(plan)))
-        elif retries is None:
-            break
+        part, factor = _with_plan(loss, thinned[0]), thinned[1]
+        limits = Limits.of(space, _ROUGHLY, min(_STEPS, max_steps // 2 - warm.steps))
+        search = run(rule, part, limits, warm.point)
+        informed = optimizer or LBFGS.continuing(search, factor)
+        steps = warm.steps + int(search.steps)
+        warm = warm._replace(optimizer=informed, point=np.asarray(search.point), steps=steps)
+        before, key = key, key_at(warm.point)
+        if has_moved := not np.array_equal(key, before):
+            warm = replanned(warm)
         if retries is not None:  # once, and the residuals are those of all the data
-            limits = Limits.of(space, _ROUGHLY, max(max_steps // 2 - steps, 1))
-            again = BestOf(optimizer or LBFGS())(
-                part, limits, point[None], replace(retries, loss=loss)
-            )
-            steps, retries = steps + int(again.steps), None
+            limits = Limits.of(space, _ROUGHLY, max(max_steps // 2 - warm.steps, 1))
+            again = BestOf(rule)(part, limits, warm.point[None], replace(retries, loss=warm.loss))
+            warm, retries = warm._replace(steps=warm.steps + int(again.steps)), None
             if again.loss < search.loss - OTHER_OPTIMUM:
-                point, rule = np.asarray(again.point), optimizer or LBFGS()
-            elif np.array_equal(key, before):
-                break
-    return WarmStart(loss, rule, point, steps)
+                warm, has_moved = warm._replace(optimizer=rule, point=np.asarray(again.point)), True
+        if not has_moved:
+            break
+    return warm
+
+
+def _with_plan(loss: Loss, plan: Plan) -> Loss:
+    return loss.with_data(Prepared.of(loss.objective.data, jax.device_put(plan)))

@@ -94,7 +94,16 @@ def test_every_kind_of_each_version_gives_the_same_answers(version, tmp_path):
     fv.save(tmp_path / "again", saved)
     for loaded in (saved, fv.load(tmp_path / "again", **saved_kinds.OWN)):
         for name, got in saved_kinds.answers(loaded).items():
-            assert_close(got, expected[name], 1e-4 if name == "single" else 1e-8)
+            if name in ("vecchia", "prepared"):  # other neighbours, but the same problem
+                post, (mean, variance) = loaded[name], np.split(expected[name], 2)
+                size = len(post.data.y)
+                assert post.model == fv.Model(solver=fv.Vecchia(10))
+                problem = PARAMS, saved_kinds.X[:size], saved_kinds.Y[:size]
+                assert_close(flat([post.params, post.data.x, post.data.y]), flat(problem), 0)
+                assert (abs(np.split(got, 2)[0] - mean) < 0.6 * variance**0.5).all()
+                np.testing.assert_allclose(np.split(got, 2)[1], variance, rtol=0.25)
+            else:
+                assert_close(got, expected[name], 1e-4 if name == "single" else 1e-8)
     for wrong in ({"mean": fv.means.zero}, {"gp_mean_function": lambda x, h: 0 * x[:, 0]}):
         with pytest.raises(ValueError, match="the same functions"):
             fv.load(path, **saved_kinds.OWN | wrong)

@@ -114,8 +114,7 @@ def test_the_answers_of_a_posterior(solver):
     mean, own = oracles.posterior(PARAMS, X[others], Y[others], X[[3]], KNOWN[others])
     assert_close(np.array(left_out)[:, 3], [mean[0], own[0, 0] + 0.05 + KNOWN[3]])
     assert np.isnan(np.array(left_out)[:, ~VALID]).all()
-    if solver.exact:
-        assert_close(fv.covariance(post, NEW), covariance)
+    assert_close(fv.covariance(post, NEW), covariance)
 
 
 def test_the_slopes_in_the_parameters(solver):

@@ -3,11 +3,13 @@ import numpy as np
 import oracles
 import pytest
 from oracles import PARAMS, assert_close, differences, flat
-from scipy import stats
+from scipy import linalg, stats
 from scipy.spatial.distance import cdist
 
 import fvgp_jax as fv
-from fvgp_jax.solvers.neighbors import conditioning_sets
+from fvgp_jax.solvers import neighbors
+from fvgp_jax.training import objective
+from fvgp_jax.training.retries import Retries
 
 X, Y = oracles.problem(25)
 X[7] = X[3]
@@ -17,12 +19,13 @@ FEW = fv.Model(solver=fv.Vecchia(neighbors=10))
 
 def test_neighbours_are_the_nearest_earlier_points():
     x, valid = oracles.problem(700)[0], np.arange(700) % 9 != 0
-    sets = conditioning_sets(x, valid, 6)
-    order = np.random.default_rng(0).permutation(np.flatnonzero(valid))
+    data = fv.prepare(FEW, PARAMS | {"lengthscale": 0.3}, fv.Data(x, 0 * x[:, 0], valid=valid))
+    sets = data.plan.sets[: valid.sum()]
+    order = sets[:, -1] - 1
+    assert sorted(order) == list(np.flatnonzero(valid)) and not data.plan.sets[len(sets) :].any()
     for place, row in enumerate(order):
-        nearest = order[:place][cdist(x[[row]], x[order[:place]])[0].argsort()[:6]]
-        assert set(sets[row]) - {0} == {*(nearest + 1), row + 1} and sets[row, -1] == row + 1
-    assert not sets[~valid].any()
+        nearest = order[:place][cdist(x[[row]], x[order[:place]])[0].argsort()[:10]]
+        assert set(sets[place]) - {0} == {*(nearest + 1), row + 1}
 
 
 @pytest.mark.parametrize("devices", [None, jax.devices()])
@@ -117,13 +120,10 @@ def test_mixtures_and_chains_run_on_it():
 def test_refusals():
     data = fv.Data(X, Y)
     post = fv.condition(FEW, PARAMS, data)
-    for call in (
-        lambda: fv.covariance(post, NEW),
-        lambda: fv.sample(jax.random.key(0), post, NEW, 1),
-        lambda: fv.sample_function(jax.random.key(0), post),
-    ):
-        with pytest.raises(NotImplementedError, match="Vecchia"):
-            call()
+    with pytest.raises(NotImplementedError, match="Vecchia"):
+        fv.sample_function(jax.random.key(0), post)
+    with pytest.raises(ValueError, match="covariance matrix of 20,000 points"):
+        fv.covariance(post, np.zeros((20_000, 2)))
     with pytest.raises(TypeError, match=r"prepare\(model, params, data\)"):
         jax.jit(lambda p: fv.log_likelihood(FEW, p, data))(PARAMS)
     with pytest.raises(ValueError, match="prepared for 10 neighbours"):
@@ -152,3 +152,169 @@ def test_nan_in_one_member_of_a_batch_spoils_no_other():
     got, expected = jax.jit(jax.vmap(mean))(x, new), np.tile(mean(X, NEW), (3, 1))
     expected[1, 2] = expected[2] = np.nan
     np.testing.assert_allclose(got, expected, rtol=1e-10)
+
+
+def grid(side):
+    """Pixels, on which many neighbours are equally near."""
+    return np.stack(np.meshgrid(*[np.linspace(0, 1, side)] * 2), axis=-1).reshape(-1, 2)
+
+
+def test_the_order_of_the_rows_does_not_matter():
+    rng, x = np.random.default_rng(0), grid(24)
+    x = np.r_[x, x[:24]]
+    y, answers = np.sin(9 * x).sum(axis=1) + 0.1 * rng.normal(size=600), []
+    for order in (np.arange(600), rng.permutation(600)):
+        data = fv.Data(x[order], y[order])
+        found = fv.fit(FEW, data, tolerance=1e-9)
+        post = fv.condition(FEW, found, data)
+        left_out = np.array(fv.leave_one_out(post))[:, np.argsort(order)]
+        answers.append([found.log_likelihood, *fv.predict(post, grid(4) * 1.2), *left_out])
+    for shuffled, expected in zip(*answers[::-1], strict=True):
+        assert_close(shuffled, expected, 1e-5)
+
+
+def test_repeated_sites_lose_nothing():
+    rng, sites = np.random.default_rng(0), oracles.problem(11)[0]
+    x, known = sites[rng.integers(11, size=600)], rng.uniform(0.5, 1.5, 600)
+    y = np.sin(5 * x[:, 0]) + known**0.5 * rng.normal(size=600)
+    data = fv.prepare(FEW, PARAMS, fv.Data(x, y, noise_variance=known))
+    assert np.count_nonzero(data.plan.sets[:, -1]) == 11
+
+    def exact(params):
+        root = np.linalg.cholesky(oracles.noisy_covariance(params, x, known))
+        white = linalg.solve_triangular(root, y - params["mean"], lower=True)
+        return stats.norm.logpdf(white).sum() - np.log(root.diagonal()).sum()
+
+    value, slopes = jax.value_and_grad(lambda p: fv.log_likelihood(FEW, p, data))(PARAMS)
+    assert_close(np.r_[value, flat(slopes)], np.r_[exact(PARAMS), differences(exact, PARAMS)])
+    post = fv.condition(FEW, PARAMS, data)
+    mean, covariance = oracles.posterior(PARAMS, x, y, NEW, known)
+    assert_close(np.r_[fv.predict(post, NEW)], np.r_[mean, covariance.diagonal()])
+    mean, own = oracles.posterior(PARAMS, x[1:], y[1:], x[:1], known[1:])
+    assert_close(np.array(fv.leave_one_out(post))[:, 0], [mean[0], own[0, 0] + 0.05 + known[0]])
+
+
+def excess_variance(model, params, x, new, covariance):
+    """How much larger the variances are than the least possible, by a NumPy `covariance`.
+
+    A variance is the true one for the sites used, so this is the squared error's excess too.
+    """
+    cross = covariance(new, x)
+    matrix = covariance(x, x) + params["noise_variance"] * np.eye(len(x))
+    least = covariance(new, new).diagonal() - (cross * np.linalg.solve(matrix, cross.T).T).sum(1)
+    got = fv.predict(fv.condition(model, params, fv.Data(x, 0 * x[:, 0])), new).variance
+    assert (got > least * (1 - 1e-8)).all()
+    return np.mean(got / least) - 1
+
+
+def test_a_forecast_finds_the_earlier_days_and_weeks():
+    kernel = fv.kernels.Sum(
+        level=fv.kernels.matern32, day=fv.kernels.periodic, week=fv.kernels.periodic
+    )
+    params = {
+        "level": {"variance": 1.0, "lengthscale": 0.2},
+        "day": {"variance": 3.0, "lengthscale": 0.3, "period": 1.0},
+        "week": {"variance": 30.0, "lengthscale": 0.15, "period": 7.0},
+        "mean": 0.0,
+        "noise_variance": 0.01,
+    }
+
+    def covariance(a, b):
+        return oracles.matern32(a, b, params["level"]) + sum(
+            p["variance"]
+            * np.exp(-2 * (np.sin(np.pi * (a - b.T) / p["period"]) / p["lengthscale"]) ** 2)
+            for p in (params["day"], params["week"])
+        )
+
+    t, model = np.arange(24 * 63)[:, None] / 24, fv.Model(kernel, solver=fv.Vecchia())
+    assert excess_variance(model, params, t[:-168], t[-168:], covariance) < 0.05
+
+
+def test_a_rare_output_borrows_from_a_common_one():
+    rng, mixing = np.random.default_rng(0), np.array([[1.0], [0.9]])
+    x, new = (np.c_[rng.uniform(size=(n, 2)), np.arange(n) < m] for n, m in ((600, 60), (16, 16)))
+    params = PARAMS | {"mixing": mixing, "own_variance": np.full(2, 0.1), "noise_variance": 0.01}
+    params |= {"lengthscale": np.full(2, 0.2)}
+
+    def covariance(a, b):
+        between = (mixing @ mixing.T + 0.1 * np.eye(2))[
+            np.ix_(*(c[:, 2].astype(int) for c in (a, b)))
+        ]
+        return between * oracles.matern32(a[:, :2], b[:, :2], params)
+
+    model = fv.Model(fv.kernels.Coregional(2), solver=fv.Vecchia())
+    assert excess_variance(model, params, x, new, covariance) < 0.1
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_joint_draws_in_a_gap_follow_the_exact_posterior(fitted):
+    x, model = grid(26), fv.Model(solver=fv.Vecchia(20))
+    params = PARAMS | {"lengthscale": np.full(2, 0.2), "noise_variance": 0.01}
+    root = np.linalg.cholesky(oracles.noisy_covariance(params, x))
+    y, gap = root @ np.random.default_rng(0).normal(size=len(x)), np.hypot(*(x - 0.5).T) < 0.22
+    data, new = fv.Data(x[~gap], y[~gap]), x[gap][np.r_[: gap.sum(), 0]]
+    if fitted:
+        found = fv.fit(fv.Model(), data)
+        exact, post = (fv.condition(m, found, data) for m in (fv.Model(), model))
+        mean, covariance = map(np.asarray, (fv.predict(exact, new).mean, fv.covariance(exact, new)))
+    else:
+        post = fv.condition(model, params, data)
+        mean, covariance = oracles.posterior(params, x[~gap], y[~gap], new)
+    assert_close(fv.covariance(post, new), covariance, 0.06)
+    draws = np.asarray(fv.sample(jax.random.key(0), post, new, 4000))
+    assert_close(draws[:, -1], draws[:, 0])
+    # Whitened by the exact posterior, they must be independent: that tests the fine scales too.
+    white = np.linalg.solve(np.linalg.cholesky(covariance[:-1, :-1]), (draws - mean).T[:-1])
+    spectrum = np.linalg.eigvalsh(white @ white.T / 4000)
+    assert np.mean(spectrum - 1 - np.log(spectrum)) / 2 < 0.015  # nats per point; chance adds 0.006
+
+
+def test_draws_need_no_matrix_of_the_points():
+    post, new = fv.condition(FEW, PARAMS, fv.Data(X, Y)), grid(130)  # past the limit of one
+    draws = np.asarray(fv.sample(jax.random.key(0), post, new, 50))
+    assert fv.sample(jax.random.key(0), post, new[:0], 2).shape == (2, 0)
+    mean, covariance = oracles.posterior(PARAMS, X, Y, new[::97])
+    assert np.std((draws[:, ::97] - mean) / covariance.diagonal() ** 0.5) == pytest.approx(1, 0.1)
+    assert np.diff(draws.reshape(50, 130, 130)).std() < 0.2 * draws.std(axis=0).mean()
+
+
+def test_summary_says_when_more_neighbours_would_matter():
+    rng, x = np.random.default_rng(0), oracles.problem(600)[0]
+    for frequency, noise, matters in ((2, 1, True), (25, 0.05, False)):
+        y = np.sin(frequency * x).sum(axis=1) + noise * rng.normal(size=600)
+        model = fv.Model(fv.kernels.exponential, solver=fv.Vecchia(10))
+        report = fv.summary(model, fv.fit(model, fv.Data(x, y)), fv.Data(x, y))
+        assert ("Vecchia(neighbors=20) would move" in repr(report)) == matters
+
+
+def test_conditioning_on_a_fit_repeats_no_search(monkeypatch):
+    data = fv.Data(*oracles.problem(600, seed=3))
+    found = fv.fit(FEW, data)
+    monkeypatch.setattr(neighbors, "_earlier", None)
+    assert_close(fv.condition(FEW, found, data).log_likelihood, found.log_likelihood)
+
+
+def test_retries_are_made_once_or_not_at_all(monkeypatch):
+    data, looks, look = fv.Data(*oracles.problem(600)), [], Retries.__call__
+    monkeypatch.setattr(Retries, "__call__", lambda *args: looks.append(1) or look(*args))
+    fv.fit(FEW, data, retries=0)
+    assert not looks
+    found = fv.fit(FEW, data)
+    assert len(looks) == 1
+    best = fv.fit_global(jax.random.key(0), FEW, data, population=4, generations=1)
+    assert len(looks) == 2 and best.log_posterior > found.log_posterior - 1e-3
+
+
+def test_the_cores_share_a_gradient_and_a_sample_starts_the_fit(monkeypatch):
+    x, y = oracles.problem(6000)
+    x[-500:], model = x[:500], fv.Model(solver=fv.Vecchia(5))
+    data = fv.Data(x, y)
+    monkeypatch.setattr(objective, "cores", lambda: 3)
+    found = fv.fit(model, data)
+    prepared = fv.prepare(
+        model, jax.tree.unflatten(jax.tree.structure(PARAMS), found.planned_at), data
+    )
+    assert len(model.solver.shared_out(prepared.plan, 3)) == 3
+    assert_close(fv.condition(model, found, data).log_likelihood, found.log_likelihood)
+    monkeypatch.setattr(objective, "cores", lambda: 1)
+    assert_close(found.log_posterior, fv.fit(model, prepared, retries=0).log_posterior, 1e-7)

@@ -1,0 +1,269 @@
+"""`Nearby`: the factor of the Vecchia solver, and all that it answers."""
+
+from collections.abc import Callable
+from dataclasses import field
+from typing import Any, ClassVar, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.precision import jit
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.varied import Varied
+from fvgp_jax.solvers import conditionals, selection
+from fvgp_jax.solvers.cholesky import Cholesky
+from fvgp_jax.solvers.gaussian import jitter, remaining_variance, white_log_density
+from fvgp_jax.solvers.metric import Metric, measured
+from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
+from fvgp_jax.solvers.repeats import Repeats
+from fvgp_jax.solvers.selection import gathered, map_sets, masked
+from fvgp_jax.solvers.strips import System
+from fvgp_jax.solvers.triangular import unwhiten, whiten
+
+T = TypeVar("T")
+
+_LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
+# The allowance for a fit shrinks as 1 / N. Beyond so many sites it needs no more than a sample of
+# the conditionals, and the first few sites of a prediction.
+_SAMPLED_FROM = 2048
+
+
+def prediction_width(count: int) -> int:
+    """How many sites a prediction uses, if a conditional uses `count`."""
+    return count + min(count + _LEAST_EXTRA, _MOST_EXTRA)
+
+
+@pytree
+class Nearby(Factor):
+    """A prediction is exact kriging on near sites. The rest follows from the plan's `sets`.
+
+    Each of those has a sparse vector u, its row of `innovations`, and for the `merged` sites
+    C⁻¹ = Σ u uᵀ. Without a plan both are None.
+    """
+
+    count: int = field(metadata=STATIC)
+    sites: Sites
+    variance: Array
+    usable: Array
+    metric: Metric
+    repeats: Repeats
+    merged: Sites
+    sets: Array
+    innovations: Array
+    simulates: ClassVar[bool] = True
+
+    @staticmethod
+    def of(prior: Prior, sites: Sites, count: int, sets: Array | None, offsets: Array) -> "Nearby":
+        variance = prior.variance(sites.points)
+        repeats = Repeats.of(sites, variance, offsets)
+        merged = repeats.merged(sites)
+
+        def innovation(numbers: Array) -> Array:
+            near = masked(gathered(merged, numbers), numbers)
+            return conditionals.last_innovation(Cholesky.of(prior, near).upper) * near.valid[-1]
+
+        u = None if sets is None else map_sets(innovation, sites.points.shape[1], sets)
+        usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
+        metric = measured(prior, merged.points, merged.valid)[0]
+        return Nearby(count, sites, variance, usable, metric, repeats, merged, sets, u)  # type: ignore[arg-type]
+
+    def _whitened(self, values: Array) -> Array:
+        """u · the sites' means of values, (N,), for each conditional."""
+        return jnp.sum(self.innovations * gathered(self.repeats.pooled(values), self.sets), axis=1)
+
+    def _scattered(self, values: Array) -> Array:
+        return jnp.zeros(len(values) + 1, values.dtype).at[self.sets].add(values)[1:]
+
+    @jit
+    def solve(self, prior: Prior, vector: Array) -> Array:
+        between = self._scattered(self.innovations * self._whitened(vector)[:, None])
+        return self.repeats.spread(between) + self.repeats.deviations(vector) / self.repeats.noise
+
+    def log_det(self, prior: Prior) -> Array:
+        last = self.innovations[:, -1]
+        return self.repeats.log_det().sum() - 2 * jnp.log(jnp.where(last == 0, 1, last)).sum()
+
+    def inverse_diagonal(self, prior: Prior) -> Array:
+        repeats = self.repeats
+        between = repeats.share * repeats.spread(self._scattered(self.innovations**2))
+        return between + repeats.freedom / repeats.noise
+
+    def absorb(self, residual: Array) -> tuple[Array, Array | None]:
+        if self.sets is None:
+            return residual, None
+        last = self.innovations[:, -1]
+        between = white_log_density(
+            self._whitened(residual), 1 / jnp.where(last == 0, 1, last), last != 0
+        )
+        return residual, between + self.repeats.log_density(residual).sum()
+
+    def moments(
+        self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
+    ) -> tuple[Array, Array]:
+        residual = self.repeats.pooled(weights)
+
+        def one(numbers: Array, point: Array) -> tuple[Array, Array]:
+            near = masked(gathered(self.merged, numbers), numbers)
+            return _krige(prior, near, gathered(residual, numbers), point, term)[:2]
+
+        return self._at(one, new, self._around(prior, new), new)
+
+    def _around(self, prior: Prior, new: Array) -> Array:
+        width = min(prediction_width(self.count), len(self.variance))
+        return selection.around(prior, self.merged, self.metric, new, min(self.count, width), width)
+
+    def _at(self, one: Callable[..., T], new: Array, sets: Array, rows: Array) -> T:
+        """`one(its set, its row)` for each of the new points; NaN if that is, or the factor."""
+        answers = map_sets(one, new.shape[1], sets, rows)
+        failed = jnp.where(self.usable & jnp.isfinite(new).all(axis=1), 0, jnp.nan)
+        return jax.tree.map(lambda answer: jax.vmap(jnp.add)(answer, failed), answers)
+
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+        """A conditional N(μ, v) has the information ∂μ ∂μᵀ / v + ½ ∂log v ∂log vᵀ.
+
+        With its innovation u and the others' weights a, a change of the covariance gives
+        ∂μ / √v = aᵀ ∂C u and ∂log v = uᵀ ∂C u. The deviations of repeats add to that of the noise.
+        """
+        repeats, solved = self.repeats, self.solve(prior, weights)
+        of_sites = repeats.pooled(weights), x[repeats.source], repeats.pooled(repeats.share)
+
+        def one(numbers: Array) -> tuple[Array, Array, Array]:
+            near, (residual, rows, noise_share) = gathered((self.merged, of_sites), numbers)
+            system = System.of(prior, masked(near, numbers), residual, whole=True)
+            u, a, z = conditionals.innovation(system)
+            slopes = prior.cross_and_slopes(varied, rows, rows, u, noise_share * u)[2]
+            along = jnp.split(slopes, 2, axis=1)[1]
+            return z, a @ along, u @ along
+
+        sample, stands_for = _sample(self.sets)
+        z, shift, spread = map_sets(one, x.shape[1], sample)
+        stands_for = stands_for.astype(z.dtype)
+        information = (stands_for[None] * shift.T) @ shift + (
+            stands_for[None] * spread.T
+        ) @ spread / 2
+        stretch = 2 * (stands_for * z) @ shift + (stands_for * z**2) @ spread
+
+        trend, noise = (part * self.sites.valid[:, None] for part in _slopes(prior, varied, x))
+        relative, within = noise / repeats.noise[:, None], repeats.deviations(weights)
+        information += (repeats.freedom[None] * relative.T) @ relative / 2
+        stretch += (within * (2 * solved - within / repeats.noise)) @ relative
+        mean = jax.lax.map(self._whitened, trend.T)  # rows of a site have one x, and so one trend
+        return Sensitivity(trend, mean @ mean.T, information, solved @ trend, stretch, None)
+
+    def moments_and_slopes(
+        self,
+        prior: Prior,
+        varied: Varied,
+        x: Array,
+        weights: Array,
+        kept: None,
+        new: Array,
+        term: Prior | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """With the kriging weights a and w = C⁻¹ r, the mean's slope is ∂k w - aᵀ ∂C w."""
+        repeats, residual = self.repeats, self.repeats.pooled(weights)
+        within = repeats.pooled(repeats.deviations(weights) / repeats.noise)
+        of_sites = x[repeats.source], repeats.pooled(repeats.share), within
+        first = slice(self.count if len(x) > _SAMPLED_FROM else None)
+
+        def one(numbers: Array, row: Array) -> tuple[Array, Array, Array]:
+            near, point = masked(gathered(self.merged, numbers), numbers), prior.points(row[None])
+            *moments, upper, white = _krige(
+                prior, near, gathered(residual, numbers), point[0], term
+            )
+            a, w = unwhiten(upper[first, first], white[:, first])
+            rows, noise_share, own = gathered(of_sites, numbers[first])
+            both, own = jnp.vstack([row[None], rows]), jnp.r_[0, noise_share * w + own]
+            slopes = prior.cross_and_slopes(varied, both, rows, w, own)[2]
+            direct = (
+                term.cross_and_slopes(varied, both[:1], rows, w, own[:1])[2] if term else slopes
+            )
+            return moments[0], moments[1], direct[0] - a @ slopes[1:]
+
+        points = prior.points(new)
+        return self._at(one, points, self._around(prior, points), new)
+
+    def _chain(
+        self, prior: Prior, weights: Array, new: Array
+    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+        """The new points in sequence, each given the data around it and a few of those before it.
+
+        That is f = shift + B f + √variance z. Returns shift and variance, (M,), and the function
+        that multiplies an array, (M, S), by (I - B)⁻¹. Equal points get equal values.
+        """
+        offsets = selection.repeat_offsets(new, jnp.ones(len(new), bool))
+        unseen = Sites(new, jnp.where(offsets == 0, 0, jnp.inf).astype(new.dtype))
+        count, size = min(self.count, len(new)), len(self.variance)
+        sequence = selection.in_sequence(prior, unseen, self.metric, count)
+        sites = Sites(*map(jnp.concatenate, zip(self.merged, unseen, strict=True)))
+        residual = jnp.r_[self.repeats.pooled(weights), jnp.zeros_like(new[:, 0])]
+        earlier = (
+            jnp.zeros((len(new) + 1, count), sequence.dtype)
+            .at[sequence[:, -1]]
+            .set(sequence[:, :-1])[1:]
+        )
+        sets = jnp.hstack([self._around(prior, new), jnp.where(earlier > 0, earlier + size, 0)])
+
+        def one(numbers: Array, point: Array) -> tuple[Array, Array, Array]:
+            near = masked(gathered(sites, numbers), numbers)
+            shift, variance, upper, white = _krige(prior, near, gathered(residual, numbers), point)
+            return shift, variance, unwhiten(upper[-count:, -count:], white[0, -count:])
+
+        shift, variance, links = self._at(one, new, sets, new)
+
+        def propagated(values: Array) -> Array:
+            def step(values: jax.Array, row: Any) -> tuple[jax.Array, None]:
+                numbers, link = row
+                return values.at[numbers[-1]].add(link @ values[numbers[:-1]]), None
+
+            rows = sequence, jnp.pad(links, ((1, 0), (0, 0)))[sequence[:, -1]]
+            values = jax.lax.scan(step, jnp.pad(values, ((1, 0), (0, 0))), rows)[0]
+            return values[jnp.arange(len(new)) + 1 - offsets]
+
+        return shift, variance, propagated
+
+    def simulate(self, prior: Prior, weights: Array, new: Array, white: Array) -> Array:
+        shift, variance, propagated = self._chain(prior, weights, new)
+        return propagated(shift[:, None] + jnp.sqrt(variance)[:, None] * white)
+
+    def covariance(self, prior: Prior, new: Array) -> Array:
+        _, variance, propagated = self._chain(prior, jnp.zeros_like(self.variance), new)
+        matrix = propagated(propagated(jnp.diag(variance)).T)
+        return (matrix + matrix.T) / 2
+
+    def colour(self, white: Array) -> Array:
+        raise NotImplementedError("Drawing from the prior needs the exact solver, not Vecchia.")
+
+
+def _krige(
+    prior: Prior, near: Sites, residual: Array, point: Array, term: Prior | None = None
+) -> tuple[Array, Array, Array, Array]:
+    """At one point, (F,): `moments`, the sites' U, and the whitened covariance and residual."""
+    upper = Cholesky.of(prior, near).upper
+    cross, variance = (term or prior).cross(point[None], near.points)
+    white = whiten(upper, jnp.where(near.valid[None], jnp.stack([cross[0], residual]), 0))
+    return white[0] @ white[1], remaining_variance(variance[0], white[0] @ white[0]), upper, white
+
+
+def _sample(sets: Array) -> tuple[Array, Array]:
+    """Some of the sets, and how many each stands for. The first span the region, so all count."""
+    if len(sets) <= _SAMPLED_FROM:
+        return sets, np.ones(len(sets))
+    half, places = _SAMPLED_FROM // 2, jnp.arange(_SAMPLED_FROM)
+    stride = jnp.maximum(jnp.count_nonzero(sets[:, -1]) / half - 1, 1)
+    rows = jnp.where(places < half, places, half + (places - half) * stride)
+    return sets[rows.astype(sets.dtype)], jnp.where(places < half, 1, stride)
+
+
+def _slopes(prior: Prior, varied: Varied, x: Array) -> tuple[Array, Array]:
+    """Of the mean and of the noise at x, (N, D), per `varied.units`: each (N, Q)."""
+    units = varied.units(prior.params)
+
+    def at(change: Array) -> tuple[Array, Array]:
+        moved = Prior(prior.model, varied.moved(prior.params, change * units))
+        return moved.mean(x), moved.noise(x)
+
+    return jax.jacfwd(at)(jnp.zeros(len(units), x.dtype))

@@ -1,0 +1,78 @@
+"""Rows that measure the same point, merged into one site without any loss.
+
+With noise dᵢ, the rows of a site tell of the function only through their mean with the weights
+1 / dᵢ. Their deviations from that mean are independent of it and of all other sites.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fvgp_jax._base.arrays import Array
+from fvgp_jax.solvers.gaussian import floored_noise
+from fvgp_jax.solvers.protocol import Sites
+
+
+class Repeats(NamedTuple):
+    """A merged site stands in the row in which it first appears. All are (N,).
+
+    Attributes:
+        site: For each row, that of its site.
+        source: For each site, one of its observed rows.
+        share: A row's weight in the mean of its site; 0 if it is masked.
+        noise: A row's floored noise; 1 if it is masked.
+    """
+
+    site: Array
+    source: Array
+    share: Array
+    noise: Array
+
+    @staticmethod
+    def of(sites: Sites, variance: Array, offsets: Array) -> "Repeats":
+        """From the prior variance, and how many rows earlier each point first appears."""
+        valid, rows = sites.valid, jnp.arange(len(offsets), dtype=offsets.dtype)
+        site = rows - offsets
+        source = rows.at[site].max(jnp.where(valid, rows, 0))
+        noise = jnp.where(valid, floored_noise(variance, sites.finite_noise), 1)
+        unit = jax.lax.stop_gradient(noise)[source[site]]  # so that no slope overflows
+        weight = valid / (noise / unit)
+        total = jnp.zeros_like(weight).at[site].add(weight)[site]
+        share = jnp.where(weight < total, weight / jnp.where(total > 0, total, 1), valid)
+        return Repeats(site, source, share, noise)
+
+    def pooled(self, values: Array) -> Array:
+        """Each site's weighted mean of values, (N, ...)."""
+        share = self.share.reshape(-1, *[1] * (values.ndim - 1))
+        return jnp.zeros_like(values).at[self.site].add(jnp.where(share > 0, values, 0) * share)
+
+    def merged(self, sites: Sites) -> Sites:
+        """The sites, with the noise of their means. The other rows are masked."""
+        noise = self.pooled(self.share * sites.finite_noise)
+        observed = sites.valid[self.source] & (self.site == jnp.arange(len(noise)))
+        return Sites(sites.points[self.source], jnp.where(observed, noise, jnp.inf))
+
+    def spread(self, values: Array) -> Array:
+        """The transpose of `pooled`, for values (N,)."""
+        return self.share * values[self.site]
+
+    def deviations(self, values: Array) -> Array:
+        """Of each row from its site's mean."""
+        return jnp.where(self.share > 0, values - self.pooled(values)[self.site], 0)
+
+    @property
+    def freedom(self) -> Array:
+        """Each row's part in the degrees of freedom of the deviations."""
+        return jnp.where(self.share > 0, 1 - self.share, 0)
+
+    def log_det(self) -> Array:
+        """Each row's part in log det C less that of the merged sites."""
+        share = jnp.where(self.share > 0, self.share, 1)
+        return self.freedom * jnp.log(self.noise) - share * jnp.log(share)
+
+    def log_density(self, residual: Array) -> Array:
+        """Each row's part in the log density of the deviations."""
+        white = self.deviations(residual) * jax.lax.rsqrt(self.noise)
+        return -(white**2 + self.log_det() + self.freedom * math.log(2 * math.pi)) / 2
