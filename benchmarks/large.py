@@ -18,7 +18,8 @@ def problem(kind, x, neighbors):
         return fv.Model(k.exponential, solver=solver), {"lengthscale": x.std(0).mean() / 5}
     kernel = {
         "default": k.matern32,
-        "two terms": k.Sum(wide=k.exponential, fine=k.matern32),
+        "anisotropic": k.Anisotropic(k.exponential),
+        "two terms": k.Sum(wide=k.Anisotropic(k.exponential), fine=k.Anisotropic(k.matern32)),
     }[kind]
     return fv.Model(kernel, solver=solver), None
 
@@ -97,7 +98,7 @@ def main():
     if "draws" in args.parts:
         report("100 joint draws", isolated(draws, x, y, x_test, 100), y_test)
     if "models" in args.parts:
-        for kind in ("two terms",):
+        for kind in ("anisotropic", "two terms"):
             report(kind, isolated(fvgp_jax, x, y, x_test, kind, 20), y_test)
     if "power_plant" in args.parts:
         x, y = load(args.data, "regression", "power_plant")

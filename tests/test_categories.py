@@ -237,7 +237,7 @@ def test_the_neighbour_search_finds_the_nearest_in_the_hamming_distance():
     points = np.column_stack([rng.uniform(size=300), rng.integers(0, [3, 40, 7], (300, 3))])
     gaps, apart = np.array([0, 0.3, 0.05, 0.1]), points[:, None] - points[None]
     units = 1 / np.where(gaps > 0, gaps, 1)
-    view = metric.View(units, 0 * units, units, gaps > 0, np.zeros(6))
+    view = metric.View(units, 0 * units, units, gaps > 0, np.zeros(4), np.zeros(6))
     sets = neighbors.conditioning_sets(5, points, np.ones(300, bool), *(a[None] for a in view))
     assert_nearest_earlier_rows(sets, apart[..., 0] ** 2 + (apart != 0) @ gaps**2)
 

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ from fvgp_jax.data.schema import Column
 from fvgp_jax.kernels.base import Kernel, Wrapper, parts_of
 from fvgp_jax.kernels.composed import Product, Sum
 from fvgp_jax.kernels.coregional import Coregional
+from fvgp_jax.kernels.spatial import OnSphere
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.columns import numbers_of
 from fvgp_jax.parameters.hints import Hints
 
 _LOG_STEPS = np.linspace(-22, 10, 257)  # that are tried, in units of the spread: past any bound
@@ -45,6 +47,7 @@ class View(NamedTuple):
         periods: Where not 0, the column is wound on a helix.
         drifts: The units of steps by whole periods; `units` where there is none.
         coded: Whether the column holds levels, which are only ever equal or not.
+        angles: 1 for a longitude, 2 for its latitude, else 0. The two make a place on a sphere.
         shear: For each pair of a few columns, the log of how much faster the kernel decays along
             their diagonal than across it.
     """
@@ -53,12 +56,13 @@ class View(NamedTuple):
     periods: Array
     drifts: Array
     coded: Array
+    angles: Array
     shear: Array
 
     def places(self, points: np.ndarray, origin: np.ndarray) -> np.ndarray:
         """On the host: points, (N, F), in these coordinates, (N, E). Codes stay as they are."""
         moved, wound = points.astype(float) - origin, self.periods > 0
-        line = moved / self.drifts
+        line = np.where(self.angles > 0, 0, moved / self.drifts)
         if self.shear.any():
             form = np.eye(len(self.units))
             form[np.triu_indices(len(form), 1)] = np.tanh(self.shear)
@@ -67,11 +71,19 @@ class View(NamedTuple):
         angle = 2 * np.pi * moved[:, wound] / self.periods[wound]
         radius = (self.periods / self.units)[wound] / (2 * np.pi)
         parts = np.where(self.coded, points, line), radius * np.cos(angle), radius * np.sin(angle)
-        return np.nan_to_num(np.hstack(parts), posinf=0, neginf=0)
+        return np.nan_to_num(np.hstack([*parts, self._on_sphere(points)]), posinf=0, neginf=0)
+
+    def _on_sphere(self, points: np.ndarray) -> np.ndarray:
+        if not self.angles.any():
+            return points[:, :0]
+        east, north = (np.radians(points[:, self.angles == i].astype(float)) for i in (1, 2))
+        unit = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
+        return np.hstack(unit) / np.radians(self.units[self.angles == 2])
 
     def gaps(self) -> np.ndarray:
         """How far apart two levels are in each column of `places`, (E,); 0 for numbers."""
-        return np.r_[self.coded / self.units, np.zeros(2 * np.count_nonzero(self.periods > 0))]
+        added = 2 * np.count_nonzero(self.periods > 0) + 3 * int(self.angles.any())
+        return np.r_[self.coded / self.units, np.zeros(added)]
 
 
 Metric = View
@@ -88,8 +100,8 @@ def measured(prior: Prior, points: Array, valid: Array) -> tuple[Metric, Array]:
     apart = (((numbers - middle[None]) / spread[None]) ** 2).sum(axis=1)
     origin = points[jnp.argmin(jnp.where(valid, apart, jnp.inf))][None]
     views = [
-        (_view(term, origin, spread, coded, periods), term.variance(origin)[0])
-        for term, coded, periods in _aspects(prior, points.shape[1])
+        (_view(term, origin, spread, *columns), term.variance(origin)[0])
+        for term, *columns in _aspects(prior, points.shape[1])
     ]
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *views)
 
@@ -109,35 +121,43 @@ def _terms(kernel: Kernel) -> list[Kernel]:
     return [kernel]
 
 
-def _aspects(prior: Prior, width: int) -> Iterator[tuple[Prior, np.ndarray, Array | None]]:
-    """For each view: its term, which columns count as levels, and its periods, (F,), if any."""
+def _aspects(prior: Prior, width: int) -> Iterator[tuple[Prior, Any, Any, Any]]:
+    """For each view: its term, which columns count as levels, its `angles`, and any periods."""
     categories, has_plain = is_category(prior.model.categories, width), False
     columns = tuple(Column(i) for i in range(width))
     for kernel in _terms(prior.model.kernel):
         term = Prior(replace(prior.model, kernel=kernel), prior.params)
-        outputs = np.zeros(width, bool)
+        outputs, angles = np.zeros(width, bool), np.zeros(width, np.int32)
         cycles: list[Array | None] = []
         for part, own, seen in parts_of(kernel, prior.params, columns):
             numbers = np.array([column.name for column in seen], int)
             if isinstance(part, Coregional):
                 outputs[numbers[-1]] = True
+            if isinstance(part, OnSphere) and not angles.any():
+                angles[numbers[list(numbers_of((part.longitude, part.latitude), seen))]] = 1, 2
             has_period = isinstance(own, dict) and "period" in own and not isinstance(part, Wrapper)
             if has_period and np.shape(own["period"]) in ((), (1,), numbers.shape):
                 cycles.append(jnp.zeros(width).at[numbers].set(own["period"]))
         has_plain |= not cycles
         for periods in cycles or [None]:
-            yield term, categories | outputs, periods
+            yield term, categories | outputs, angles, periods
             if outputs.any():  # another output matters most at the very same place
-                yield term, categories, periods
+                yield term, categories, angles, periods
     if not has_plain:  # what is near in time matters too, for as long as a period is wrong
-        yield prior, categories, None
+        yield prior, categories, angles, None
 
 
 def _view(
-    prior: Prior, origin: Array, spread: Array, coded: np.ndarray, periods: Array | None
+    prior: Prior,
+    origin: Array,
+    spread: Array,
+    coded: np.ndarray,
+    angles: np.ndarray,
+    periods: Array | None,
 ) -> View:
     width, log_steps = len(spread), jnp.asarray(_LOG_STEPS, origin.dtype)
     least = _EXTREME * jnp.finfo(origin.dtype).eps
+    heading = jnp.where((angles == 2) & (origin[0] > 0), -1, 1)  # no step may cross a pole
 
     def kept(moved: Array) -> Array:
         deviations = jnp.sqrt(prior.variance(jnp.vstack([origin, moved])))
@@ -161,7 +181,7 @@ def _view(
 
     def along_axes(whole: Array | None = None) -> Array:
         def one(axis: Array) -> Array:
-            return log_unit(jnp.where(jnp.arange(width) == axis, spread, 0), whole)
+            return log_unit(jnp.where(jnp.arange(width) == axis, heading * spread, 0), whole)
 
         block = min(max(METRIC_ENTRIES // width, 1), width)
         return map_blocks(jax.vmap(one), jnp.arange(width), block, traced=True) + jnp.log(spread)
@@ -183,11 +203,14 @@ def _view(
         axes = jnp.diag(jnp.where(coded, 0, jnp.exp(units)))
         diagonals = jnp.vstack([axes[first] - axes[second], axes[first] + axes[second]])
         across, along = jax.vmap(log_unit)(diagonals).reshape(2, -1)
-        shear = (across - along).clip(-_MOST_SHEAR, _MOST_SHEAR) * ~(coded[first] | coded[second])
+        straight = ~coded & (angles == 0)
+        shear = (across - along).clip(-_MOST_SHEAR, _MOST_SHEAR) * (
+            straight[first] & straight[second]
+        )
 
     def rounded(values: Array) -> Array:
         return _ROUNDING * jnp.round(jnp.nan_to_num(values) / _ROUNDING)
 
     units, drifts = (jnp.exp(rounded(part - units.min())) for part in (units, drifts))
     periods = jnp.zeros_like(units) if periods is None else periods
-    return View(units, periods, drifts, jnp.asarray(coded), rounded(shear))
+    return View(units, periods, drifts, jnp.asarray(coded), jnp.asarray(angles), rounded(shear))

@@ -246,6 +246,20 @@ def test_a_rare_output_borrows_from_a_common_one():
     assert excess_variance(model, params, x, new, covariance) < 0.1
 
 
+def test_neighbours_are_near_across_the_date_line_and_a_pole():
+    rng, model = (
+        np.random.default_rng(0),
+        fv.Model(fv.kernels.OnSphere(fv.kernels.matern32, 1, 0), solver=fv.Vecchia(5)),
+    )
+    x = np.c_[rng.uniform(75, 90, 200), rng.uniform(-180, 180, 200)]
+    sets = fv.prepare(model, PARAMS | {"lengthscale": 500.0}, fv.Data(x, x[:, 0])).plan.sets - 1
+    north, east = np.radians(x[sets[:, -1]].T)
+    cosines = np.outer(np.sin(north), np.sin(north))
+    cosines += np.outer(np.cos(north), np.cos(north)) * np.cos(np.subtract.outer(east, east))
+    for i in range(5, 200):
+        assert set(sets[i, :-1]) == set(sets[np.argsort(-cosines[i, :i])[:5], -1])
+
+
 @pytest.mark.parametrize("fitted", [False, True])
 def test_joint_draws_in_a_gap_follow_the_exact_posterior(fitted):
     x, model = grid(26), fv.Model(solver=fv.Vecchia(20))
