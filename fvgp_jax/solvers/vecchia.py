@@ -29,8 +29,9 @@ from fvgp_jax.solvers.strips import System
 # Conditionals are weighted in blocks of this many, which every size of chunk divides.
 _BLOCK = 512
 # The blocks of a first search. The leading ones span the region, and hold most of what the data say
-# of the mean and of long length scales. A sample of the others places the rest.
-_LEADING, _SAMPLED = 2, 4
+# of the mean and of long length scales. A sample of the others places the rest: so many, or one in
+# 48 if that is more, since each step that it saves on the whole costs as much as 48 of its own.
+_LEADING, _SAMPLED, _ONE_IN = 2, 4, 48
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
 
@@ -144,7 +145,8 @@ class Vecchia(Solver):
 
         It has the same shape, so it needs no new compilation: chunks without weight are skipped.
         """
-        sets, first, count = np.asarray(plan.sets), _LEADING * _BLOCK, _SAMPLED * _BLOCK
+        sets, first = np.asarray(plan.sets), _LEADING * _BLOCK
+        count = max(_SAMPLED, len(sets) // _ONE_IN // _BLOCK) * _BLOCK
         stands_for = (np.count_nonzero(sets[:, -1]) - first) / count
         if stands_for < 2:
             return plan, 1
