@@ -34,6 +34,7 @@ _SETTINGS: tuple[Any, ...] = (
 
 _importing = threading.RLock()
 _lock = threading.Lock()
+_own = threading.local()
 _requests: list[tuple[int, float]] = []
 _allowed: list[int] = []
 
@@ -109,14 +110,13 @@ def with_these_settings(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-@functools.cache
-def _workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cores())  # kept, since a new thread's first use of memory is slow
-
-
 def map_on_cores(function: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
     """`map`, with a thread for each core and one for BLAS. The function must import nothing."""
-    each = _workers().map if len(items) > 1 else map
+    # The workers are kept, since a new thread's first use of memory is slow. Each calling thread
+    # has its own, so that a worker that calls this too never waits for itself.
+    if not hasattr(_own, "workers"):
+        _own.workers = ThreadPoolExecutor(cores())
+    each = _own.workers.map if len(items) > 1 else map
     with threads_for(0):
         yield from each(with_these_settings(function), items)
 
