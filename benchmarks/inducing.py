@@ -137,7 +137,7 @@ def main():
     args = arguments(
         __doc__,
         data=True,
-        points=[200, 400, 600],
+        points=[200, 400, 500],
         peers=["gpjax", "gpytorch"],
         peer_points=[200],
         steps=[0, 10, 30, 100],

@@ -23,8 +23,9 @@ from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
 
 # The least rows of a first search, in all and per point; and the most that it skips for each.
 _FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_STRIDE = 2000, 5, 16
-# A prior is out of reach if the points hold less than this share of its variance, at so many rows.
-_LEAST_HELD, _TRIED = 0.25, 256
+# A retry is out of reach if the points hold less than this share of its variance, at so many rows.
+# That leaves about two points in a cycle of what its clue has seen.
+_LEAST_HELD, _TRIED = 0.5, 256
 
 
 @pytree
@@ -91,6 +92,9 @@ class Inducing(Solver):
         rows = max(_FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points)
         stride = min(max(len(x) // rows, 1), _MOST_STRIDE)
         return replace(plan, stride=np.array(stride, np.int32)), stride
+
+    def finer(self, size: int) -> "Inducing | None":
+        return Inducing(2 * self.points) if self.points < size else None
 
     def resolves(self, prior: Prior, plan: Chosen, x: Array, valid: Array) -> bool:
         return bool(_share_held(*_posed(prior, x, valid), self._read(plan)[0]) > _LEAST_HELD)

@@ -41,7 +41,8 @@ def _sample(prior: Prior, points: Array, valid: Array, size: int, most: int) -> 
     matrix, variance = jax.lax.stop_gradient(found) if is_traced(found) else found
     usable = valid[rows] & (variance > 0) & (xp.diff(rows, prepend=-1) > 0)
     scale = xp.where(usable, variance**-0.5, 0)
-    matrix = matrix.T * scale[None]
+    matrix = np.require(matrix.T, requirements="W") if xp is np else matrix.T  # it is large
+    matrix *= scale[None]
     matrix *= scale[:, None]
     return rows, usable, with_diagonal(matrix, usable.astype(matrix.dtype))
 

@@ -112,7 +112,7 @@ class Chunks(NamedTuple):
         self, function: Callable[[Array, Array], T], stride: Any = None, *more: Callable[[], T]
     ) -> T:
         """The sum of the function over the chunks, or over one in `stride`; and of `more` calls."""
-        count = self.total if stride is None else -(-self.total // stride)
+        count = self.total if stride is None else (self.total // stride).clip(1)
         if self.eager:
             return functools.reduce(_added, self._on_host(function, int(count), *more))
         of_chunk = jax.jit(lambda i: function(*self.rows(i)))  # so that it is traced once

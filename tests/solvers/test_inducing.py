@@ -180,3 +180,12 @@ def test_refusals(data):
             fv.log_likelihood(fv.Model(solver=solver), PARAMS, data)
     with pytest.raises(ValueError, match="Inducing with 50,000 points"):
         fv.fit(fv.Model(solver=fv.Inducing(50_000)), fv.Data(np.arange(1e5), np.zeros(100_000)))
+
+
+def test_summary_says_when_more_points_would_change_the_answer():
+    data = fv.Data(*oracles.problem(300))
+    for points, is_enough in ((6, False), (100, True)):
+        model = fv.Model(fv.kernels.squared_exponential, solver=fv.Inducing(points))
+        found = fv.fit(model, data)
+        advice = fv.summary(model, found, data).advice
+        assert advice == "" if is_enough else "Inducing(points=12) would move" in advice
