@@ -71,7 +71,7 @@ def warm_start(
         plan = plan_of(prepared(model, params, data).padded(len(loss.objective.data.y)))
         return warm._replace(loss=_with_plan(loss, plan), planned_at=jax.tree.leaves(params))
 
-    key = key_at(warm.point)
+    key, resumed = key_at(warm.point), rule  # a new plan keeps the curvature
     warm = warm._replace(planned_at=jax.tree.leaves(space.unflatten(space.start)))
     for _ in range(_REFRESHES + (retries is not None)):
         thinned = solver.thinned(plan_of(warm.loss.objective.data), data.x)
@@ -79,8 +79,8 @@ def warm_start(
             break
         part, factor = _with_plan(loss, thinned[0]), thinned[1]
         limits = Limits.of(space, _ROUGHLY, min(_STEPS, max_steps // 2 - warm.steps))
-        search = run(rule, part, limits, warm.point)
-        informed = optimizer or LBFGS.continuing(search, factor)
+        search = run(resumed, part, limits, warm.point)
+        resumed, informed = (optimizer or LBFGS.continuing(search, n) for n in (1, factor))
         steps = warm.steps + int(search.steps)
         warm = warm._replace(optimizer=informed, point=np.asarray(search.point), steps=steps)
         before, key = key, key_at(warm.point)
@@ -92,6 +92,7 @@ def warm_start(
             warm, retries = warm._replace(steps=warm.steps + int(again.steps)), None
             if again.loss < search.loss - OTHER_OPTIMUM:
                 warm, has_moved = warm._replace(optimizer=rule, point=np.asarray(again.point)), True
+                resumed = rule
         if not has_moved:
             break
     return warm
