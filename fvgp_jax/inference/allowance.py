@@ -23,6 +23,7 @@ from fvgp_jax.solvers.triangular import inverse_root
 # of the process that it could be mistaken for, up to this share for each of its first two
 # parameters. That fades by this power of what the process explains. All are set by simulation.
 _TREND_GAIN, _MOST_MISTAKEN, _FADING = 350.0, 0.25, 0.75
+_T_WIDENING = 2.5  # a 95% band of t with n degrees needs about exp(this / n) of a normal's variance
 
 
 @pytree
@@ -32,19 +33,16 @@ class Allowance:
     Attributes:
         x, kept: What the factor needs for the slopes.
         root: From slopes, (M, 2 Q), to loadings, (M, Q + 1).
-        noise_inflation: The factor on the model's noise.
+        inflation: It exceeds the factor on the model's noise, `noise_inflation`, since the
+            function's share of the variance is as uncertain again as the overall scale.
     """
 
     varied: Varied = field(metadata=STATIC)
     x: Array
     kept: Any
     root: Array
+    inflation: Array
     noise_inflation: Array
-
-    @property
-    def inflation(self) -> Array:
-        """The function's share of the variance is as uncertain again as the overall scale."""
-        return self.noise_inflation**2
 
     @staticmethod
     def of(
@@ -63,21 +61,29 @@ class Allowance:
         count, fitted = valid.sum(dtype=x.dtype), xp.sum(root * (information @ root))
         scaled = xp.minimum(xp.sum((found.stretch @ root) ** 2) / (2 * count), 1)
         inflation = xp.exp(scaled * (fitted + 1) / count)
+        # That is the first order in 1 / N. The mean's parameters may use up nearly all the points.
+        trends = xp.sum(root * (found.mean_information @ root))
+        spare = xp.maximum(count - trends, 1)
+        scarce = (
+            xp.log(count / spare) - (count - spare) / count + _T_WIDENING * (1 / spare - 1 / count)
+        )
+        scarcity = xp.exp(scaled * scarce)
 
         total = xp.sum(residual**2, where=valid)
         total = xp.where(total > 0, total, 1)
         left = factor.sites.finite_noise * factor.solved_residual(prior, weights)
         explained = xp.maximum(1 - left @ left / total, np.finfo(x.dtype).eps)
-        trends = xp.sum(root * (found.mean_information @ root))
         share = xp.sum((found.trend @ root) ** 2) / total - trends * (1 - explained) / count
-        mistaken = xp.clip(share / explained, 0, _MOST_MISTAKEN * xp.minimum(trends, 2))
+        mistaken = share / explained / xp.maximum(trends / 2, 1)
+        mistaken = xp.clip(mistaken, 0, _MOST_MISTAKEN * xp.minimum(trends, 2))
         widened = 1 + _TREND_GAIN * scaled * mistaken**3 * explained**_FADING
 
         # With other data than the fit had, the mean's parameters are off their optimum by a step.
         step = root @ (found.score @ root)
-        of_mean = xp.column_stack([inflation * widened**0.5 * root, step])
+        of_mean = xp.column_stack([inflation * (scarcity * widened) ** 0.5 * root, step])
         of_covariance = xp.column_stack([2**0.5 * root, 0 * step])
-        return Allowance(varied, x, found.kept, xp.vstack([of_mean, of_covariance]), inflation)
+        root = xp.vstack([of_mean, of_covariance])
+        return Allowance(varied, x, found.kept, root, inflation**2 * scarcity, inflation * scarcity)
 
     def padded(self, size: int) -> "Allowance":
         """For a factor with masked rows up to `size`."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 import jax
+import numpy as np
 
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.pytrees import stack_trees
@@ -59,7 +60,8 @@ class Hints:
         xp = self.xp
         centre = self.mean(values)
         variance = self.mean((values - centre[None]) ** 2)
-        return xp.sqrt(xp.where(variance > 0, variance, xp.where(centre == 0, 1, centre**2)))
+        varies = variance > (np.finfo(variance.dtype).eps * centre) ** 2  # by more than rounding
+        return xp.sqrt(xp.where(varies, variance, xp.where(centre == 0, 1, centre**2)))
 
     def per_output(self, outputs: int, propose: Callable[["Hints"], Parameter]) -> Parameter:
         """One proposal for each output number in the last column of x, stacked to (outputs,)."""

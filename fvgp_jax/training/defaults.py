@@ -1,5 +1,6 @@
 """Start values and bounds from the data, so that a fit depends on neither units nor offsets."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,6 +20,10 @@ from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require
 from fvgp_jax.training.entries import require_resolved_durations
 from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
 from fvgp_jax.training.priors import Priors, by_leaf, within_supports
+
+# A mean with a parameter for each point fits any noise, so the data cannot show how much there is.
+# The residual then counts as this multiple of the values, at which the noise starts as all of them.
+_UNKNOWN_SCALE = 3.0
 
 
 def init_params(model: Model, data: Data, params: Params = None) -> Params:
@@ -75,6 +80,8 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
     bounds = bounds if isinstance(bounds, dict) else {}
     raw = Hints(data.x, data.y, data.valid, bounds)
     defaults = defaults_of(model.mean, raw)
+    fitted = [p for name, p in defaults.items() if is_parameter(p) and name not in fixed]
+    saturated = data.valid.sum() <= sum(((p.low < p.high) + 0 * p.start).sum() for p in fitted)
     if model.features is not None:
         defaults = joined(defaults, defaults_of(model.features, raw))
     # A start that is free to move must not change the priors, which follow from the residual.
@@ -83,11 +90,18 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
     prior = (Tiled if is_eager() else Prior)(model, merged(starts_of(defaults), params))
     residual = data.y - on_host(prior.mean(data.x))
     # Where the mean explains everything, the values themselves set the scale.
-    residual = namespace(residual).where(((residual != 0) & data.valid).any(), residual, data.y)
+    xp = namespace(residual, saturated)
+    residual = xp.where(saturated, _UNKNOWN_SCALE * (data.y - raw.mean(data.y)), residual)
+    residual = xp.where(((residual != 0) & data.valid).any(), residual, data.y)
     features = on_host(prior.points(data.x))
     own = defaults_of(model.kernel, Hints(features, residual, data.valid, bounds))
     defaults = joined(defaults, own)
     if model.noise is not None:
         own = defaults_of(model.noise, Hints(data.x, residual, data.valid, bounds))
+        own = jax.tree.map(
+            lambda p: replace(p, low=xp.where(saturated & p.log, p.start, p.low)),
+            own,
+            is_leaf=is_parameter,
+        )
         defaults = joined(defaults, own)
     return defaults

@@ -137,6 +137,30 @@ def test_bands_along_a_fitted_line_cover_it():
     assert 0.92 <= np.mean(np.abs(errors) < 1.96 * np.array(stds)) <= 0.98
 
 
+@pytest.mark.parametrize(("size", "widest"), [(11, 6), (30, 1.5)])
+def test_bands_of_a_plane_in_ten_columns_cover_and_are_not_vague(size, widest):
+    """Eleven points leave nothing to estimate the noise from."""
+    rng, errors, stds = np.random.default_rng(0), [], []
+    for _ in range(20):
+        x = rng.normal(size=(size + 50, 10))
+        y = x[:, 0] + 0.3 * rng.normal(size=len(x))
+        data = fv.Data(x[:size], y[:size])
+        got = fv.predict(fv.condition(TREND, fv.fit(TREND, data), data), x[size:], with_noise=True)
+        errors, stds = [*errors, np.abs(got.mean - y[size:])], [*stds, got.std]
+    assert np.mean(np.array(errors) < 1.96 * np.array(stds)) > 0.93
+    assert np.median(np.linalg.norm(stds, axis=1) / np.linalg.norm(errors, axis=1)) < widest
+
+
+def test_a_column_that_varies_only_by_rounding_is_constant():
+    level = np.where(np.arange(len(Y)) % 2, 0.1 + 0.2, 0.3)
+    answers = []
+    for column in (level, 0 * level + 0.3):
+        data = fv.Data(np.c_[X, column], Y)
+        post = fv.condition(MODEL, fv.fit(MODEL, data), data)
+        answers.append(np.r_[fv.predict(post, np.c_[NEW, np.full(len(NEW), 0.3000001)])])
+    assert_close(*answers, 1e-2)
+
+
 def test_bands_from_ten_points_cover():
     rng, inside = np.random.default_rng(0), []
     for _ in range(100):
