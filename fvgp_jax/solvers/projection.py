@@ -87,7 +87,8 @@ class Chunks(NamedTuple):
     def _on_host(
         self, function: Callable[..., T], count: int, *more: Callable[[], T]
     ) -> Iterator[T]:
-        calls = [*more, *(functools.partial(function, *self.rows(i)) for i in range(count))]
+        calls = list(more)
+        calls += (functools.partial(function, *self.rows(i)) for i in range(count))
         return map_on_cores(operator.call, calls) if self.threaded else (call() for call in calls)
 
     def remembering(self, width: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
