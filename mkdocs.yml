@@ -10,6 +10,7 @@ nav:
   - distributions.md
   - batches.md
   - composing.md
+  - series.md
   - large.md
   - inducing.md
   - porting.md

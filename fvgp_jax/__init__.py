@@ -40,7 +40,7 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.hints import Hints, with_defaults
 from fvgp_jax.parameters.ranges import Bounds, Hyperprior, Parameter
 from fvgp_jax.saving import load, save
-from fvgp_jax.solvers import Exact, Inducing, Vecchia
+from fvgp_jax.solvers import Exact, Inducing, StateSpace, Vecchia
 from fvgp_jax.training import (
     ConvergenceWarning,
     Fit,
@@ -77,6 +77,7 @@ __all__ = [
     "Prediction",
     "Samples",
     "Scores",
+    "StateSpace",
     "Stations",
     "Status",
     "Summary",

@@ -104,7 +104,7 @@ def test_a_covariance_too_large_to_pad_is_right():
 
 
 def test_a_kernel_whose_gradient_is_too_large_is_refused_below_the_limit_on_points():
-    model = fv.Model(fv.kernels.Sum(**dict.fromkeys("abc", fv.kernels.matern52)))
+    model = fv.Model(fv.kernels.Sum(**dict.fromkeys("abc", fv.kernels.matern52)), solver=fv.Exact())
     refusal = pytest.raises(ValueError, match="gradient of this model would need .*Vecchia")
     with jax.default_device(jax.devices("cpu")[0]), refusal:  # a GPU plans less memory
         fv.sample_params(KEY, model, fv.Data(MANY[:15_000, 0], VALUES[:15_000]))

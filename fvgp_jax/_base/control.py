@@ -6,9 +6,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced
+from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.pytrees import stack_trees, take
+from fvgp_jax._base.tuning import XLA_COMPILES_LOOPS
 
 T = TypeVar("T")
 
@@ -50,3 +53,19 @@ def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> 
         return jax.lax.map(function, rows)
     count = len(jax.tree.leaves(rows)[0])
     return stack_trees([function(take(rows, i)) for i in range(count)])
+
+
+def compiles_loops() -> bool:
+    """Whether `as_one_kernel` has an effect."""
+    return XLA_COMPILES_LOOPS and on_cpu()
+
+
+def as_one_kernel(loops: Callable[[], T]) -> T:
+    """`loops()`, which may not call LAPACK or sort, as one piece of machine code if XLA can.
+
+    Otherwise each operation of each step is dispatched, which takes longer than a small one runs.
+    """
+    if not compiles_loops():
+        return loops()
+    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
+    return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), jax.jit(loops)())

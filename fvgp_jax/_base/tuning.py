@@ -87,6 +87,30 @@ CHOSEN_AT_ONCE = 4096
 # Threads that share one gradient of a solver with a plan. Each repeats the work on the rows.
 MOST_SHARES = 8
 
+# Above so many points, a model that names no solver gets the state-space one where that is exact.
+# Its steps are the faster far below that, but only here does one fit repay its compilation.
+STATE_SPACE_ABOVE = 1500
+
+# On a CPU, JAX 0.9 can turn a whole loop into machine code. Later versions dispatch each operation,
+# but keep to an optimisation barrier, which 0.9 fuses across.
+XLA_COMPILES_LOOPS = jax.__version_info__ < (0, 10)
+
+# The state-space likelihood runs in lanes for states of up to so many numbers. Where loops are
+# compiled, a series of up to so many points is one lane, which halves the time to compile.
+LANES_UP_TO_STATE, ONE_LANE_UP_TO = 16, 5000
+
+# A lane has so many steps per √N. On a CPU, lanes run in groups that stay in the cache, of about so
+# many steps and lanes at most. Dispatching an operation is worth it only for a wider group.
+LANE_STEPS_PER_ROOT = 1.5
+LANE_GROUP, LANE_GROUP_WITH_CYCLES = (256, 32 if XLA_COMPILES_LOOPS else 128), (48, 32)
+
+# The points in a block of the state-space factor, for states of up to so many numbers. Its memory
+# is least if the two are about equal, and smaller blocks are mostly overhead.
+STATE_BLOCKS = ((8, 16), (32, 32), (128, 64), (256, 128), (math.inf, 256))
+
+# Entries of its matrices that the state-space factor works on at once, for predictions: 4 MB.
+STATE_ENTRIES = 2**19
+
 # Axes times columns that Vecchia's metric tries at once. All would take 257 F² numbers.
 METRIC_ENTRIES = 2**10
 

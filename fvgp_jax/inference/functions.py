@@ -121,7 +121,7 @@ def sample_function(
 
 @jit(static_argnames="count")
 def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, count: int) -> _Path:
-    sites, weights = state.factor.sites, state.weights
+    sites, weights = state.factor.sites, state.factor.solved_residual(prior, state.weights)
     key, weight_key, noise_key = jax.random.split(key, 3)
     prior_weights: Array
     if anchors is None:
@@ -139,4 +139,5 @@ def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, co
         return path
     white = jax.random.normal(jax.random.fold_in(noise_key, 1), allowance.root.shape[1:], std.dtype)
     error = _FitError(allowance.varied, allowance.x, weights, allowance.root @ white)
-    return replace(path, weights=path.weights - allowance.kept @ error.draw, error=error)
+    moved = state.factor.solved_slopes(allowance.kept) @ error.draw
+    return replace(path, weights=path.weights - moved, error=error)

@@ -1,6 +1,7 @@
 """`condition` a model on data, and `append` more."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import field, replace
 from functools import partial
@@ -46,7 +47,7 @@ class State(NamedTuple):
     """A solver's factor, and what it has made of the residual."""
 
     factor: Factor
-    weights: Array
+    weights: PyTree
     log_likelihood: Array | None
     usable: Array
     allowance: Allowance | None = None
@@ -54,11 +55,20 @@ class State(NamedTuple):
     @staticmethod
     def of(factor: Factor, residual: Array) -> "State":
         weights, value = factor.absorb(residual)
-        xp = namespace(weights)
-        return State(factor, weights, value, factor.usable & xp.isfinite(weights).all())
+        xp, usable = namespace(weights), factor.usable
+        for part in jax.tree.leaves(weights):
+            usable = usable & xp.isfinite(part).all()
+        return State(factor, weights, value, usable)
+
+    @property
+    def size(self) -> int:
+        """The number of sites, padding included."""
+        return len(self.factor.sites.noise)
 
     def padded(self, size: int) -> "State":
         factor = self.factor.padded(size)
+        if factor is self.factor:
+            return self
         size = len(factor.sites.noise)
         allowance = self.allowance and self.allowance.padded(size)
         return self._replace(
@@ -186,6 +196,8 @@ def _holding(post: Posterior, snapshot: Model, prior: Prior, rows: Data, state: 
     if post.prior_spread:  # first, so that it compiles while the factorisation runs
         state = state._replace(allowance=_allowance(prior, state, rows, on_host(post.prior_spread)))
     require_factorized(state.usable, snapshot, post.params, post.data)
+    if not is_traced(state) and (caveat := state.factor.caveat()):
+        warnings.warn(caveat, stacklevel=4)
     params, state = to_device_of((post.params, read_only(state)), (post.data, post.params))
     return replace(post, params=params).holding(snapshot, state)
 
@@ -228,6 +240,8 @@ def extended(
     now = post.current()
     longer = Posterior(model, params, data, now.prior_spread, now.planned_at)
     prior, rows = posed(snapshot, params, _for_allowance(longer, snapshot), factor)
+    if snapshot.solver != post.snapshot.solver:  # the data has grown into another default solver
+        return _holding(longer, snapshot, prior, rows, state_of(prior, rows))
     length = max(len(rows.y), len(factor.sites.noise))
     factor = (on_host(factor) if prior.eager else factor).padded(length)
     rows = rows.padded(length)
@@ -322,13 +336,9 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
     forms, eager = vars(post).setdefault("_forms", {}), not compiled and is_eager()
     if eager not in forms:
         size, prior = len(post.data.y), Prior(model, post.params)
-        if eager and len(state.weights) == size and runs_eagerly(model, size, post.params, state):
+        if eager and state.size == size and runs_eagerly(model, size, post.params, state):
             prior, state = Tiled(model, on_host(post.params)), jax.tree.map(_in_c_order, state)
-        elif (
-            len(state.weights) == size <= PADDED_UP_TO
-            and not is_traced(state)
-            and is_rowwise(model)
-        ):
+        elif state.size == size <= PADDED_UP_TO and not is_traced(state) and is_rowwise(model):
             with jax.core.eval_context():  # this is kept, so it must hold no tracer
                 state = to_device_of(state.padded(capacity(size)), state)  # to share compiled code
         forms[eager] = Solved(prior, state, post.data)
@@ -342,7 +352,7 @@ def _in_c_order(array: Array) -> np.ndarray:
 def planned(post: Posterior) -> Posterior:
     """The same posterior, with the plan that its solver needs for more than predictions."""
     post, model, _ = post.parts()
-    if post.prior_spread:  # its allowance needed the plan too
+    if solver_of(model).exact or post.prior_spread:  # an allowance needed the plan too
         return post
     data = prepared(model, post.params, post.data)
     return post if data is post.data else condition(model, post.params, data)

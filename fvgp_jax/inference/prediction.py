@@ -115,14 +115,15 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
     """
     now = solved(post)
     x, shape = now.queries(x_new)
-    mean, variance = now.pointwise(_term_at, x, name=name)
+    prior, kernel = now.prior, as_kernel(now.prior.model.kernel).summand(name)
+    term = type(prior)(replace(prior.model, kernel=kernel, mean=means.zero), prior.params)
+    mean, variance = now.pointwise(_term_at, x, term=now.state.factor.as_term(term))
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
 
 
-@partial(compiled_unless_eager, static="name")
-def _term_at(prior: Prior, state: State, x: Array, name: str) -> tuple[Array, Array]:
-    term = replace(prior.model, kernel=as_kernel(prior.model.kernel).summand(name), mean=means.zero)
-    return state.moments(prior, x, type(prior)(term, prior.params))
+@compiled_unless_eager
+def _term_at(prior: Prior, state: State, x: Array, term: Any) -> tuple[Array, Array]:
+    return state.moments(prior, x, term)
 
 
 def leave_one_out(post: Posterior) -> Prediction:
@@ -132,7 +133,7 @@ def leave_one_out(post: Posterior) -> Prediction:
     """
     solved(post)
     prior, state, data = now = solved(planned(post))
-    left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(len(state.weights)))
+    left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(state.size))
     return Prediction(*now.placed(take(left_out, slice(len(data.y)))))
 
 

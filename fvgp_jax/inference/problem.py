@@ -7,6 +7,7 @@ from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import COMPILED_UP_TO
 from fvgp_jax.data.data import Data, at_capacity, require_single
+from fvgp_jax.data.schema import Schema
 from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
@@ -15,6 +16,7 @@ from fvgp_jax.parameters.trees import Params, as_params, nested
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Prepared, plan_of
 from fvgp_jax.solvers.protocol import Sites
+from fvgp_jax.solvers.state_space import with_default_solver
 
 T = TypeVar("T")
 
@@ -33,9 +35,15 @@ def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
     size = len(require_single(data).y)
+    model = model_for(model, data.schema, data.x)
     in_place = not compiled and is_rowwise(model) and runs_eagerly(model, size, data.x)
     solver_of(model).check(size, plan_of(data), eager=in_place)
-    return model.with_column_numbers(data.schema, data.x.shape[1])
+    return model
+
+
+def model_for(model: Model, schema: Schema, x: Array) -> Model:
+    """The model for these inputs, (N, D): it knows their columns, and has its default solver."""
+    return with_default_solver(model.with_column_numbers(schema, x.shape[1]), *x.shape)
 
 
 def read_params(model: Model, params: Params, data: Data, name: str = "params") -> Params:
@@ -53,7 +61,7 @@ def for_solver(model: Model, arrays: T) -> T:
 
 
 def prepare(model: Model, params: Params, data: Data) -> Data:
-    """The data with the solver's host step done: for `Vecchia`, the search for neighbours.
+    """The data with the solver's host step done: `Vecchia` finds neighbours, `StateSpace` sorts.
 
     Eager calls do this themselves. Call it before passing the data into jit, vmap or grad.
     `params` sets the metric of the search. Prepared data keeps its neighbours in every call.

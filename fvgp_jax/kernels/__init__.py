@@ -8,6 +8,7 @@ from fvgp_jax.kernels import (
     coregional,
     formulas,
     nonstationary,
+    oscillation,
     profiles,
     seasonal,
     spatial,
@@ -19,6 +20,7 @@ from fvgp_jax.kernels.conformance import check_kernel
 from fvgp_jax.kernels.coregional import *  # noqa: F403
 from fvgp_jax.kernels.distance import distance, squared_distance
 from fvgp_jax.kernels.nonstationary import *  # noqa: F403
+from fvgp_jax.kernels.oscillation import *  # noqa: F403
 from fvgp_jax.kernels.seasonal import *  # noqa: F403
 from fvgp_jax.kernels.spatial import *  # noqa: F403
 from fvgp_jax.kernels.stationary import *  # noqa: F403
@@ -28,6 +30,7 @@ __all__ = ["Kernel", "check_kernel", "distance", "formulas", "profiles", "square
 __all__ += composed.__all__
 __all__ += coregional.__all__
 __all__ += nonstationary.__all__
+__all__ += oscillation.__all__
 __all__ += seasonal.__all__
 __all__ += spatial.__all__
 __all__ += stationary.__all__

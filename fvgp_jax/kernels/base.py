@@ -15,6 +15,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.snapshots import Snapshot, is_built_in
 from fvgp_jax.data.schema import Column
+from fvgp_jax.kernels.markov import NoStateSpace, Part, Term
 from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.trees import Params
@@ -54,6 +55,10 @@ class BaseKernel:
             f"The kernel {self.name} has no random features. Pass anchors=, points that cover "
             "the region of interest, and the draw is made from those."
         )
+
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        """The terms of its state-space form, if it sees the input columns with these numbers."""
+        raise NoStateSpace(f"The kernel {self.name} has no state-space form.")
 
     def term_names(self) -> tuple[str, ...]:
         """The keys of `params` under which its terms read their own, also inside a wrapper."""
@@ -125,6 +130,7 @@ class Formula(BaseKernel):
     propose: Callable[[Hints], Defaults]
     features: Features | None
     parameter_units: Mapping[str, Unit]
+    form: Part | None = None
 
     def __post_init__(self) -> None:
         # What help(), pickle and functools.wraps look for in a function.
@@ -147,6 +153,16 @@ class Formula(BaseKernel):
     def random_features(self, key: Array, params: Params, x: Array, count: int) -> Array:
         return (self.features or super().random_features)(key, params, x, count)
 
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        if self.form is None:
+            return super().state_space(columns)
+        if len(columns) != 1:
+            raise NoStateSpace(
+                f"The kernel {self.name} sees {len(columns)} columns, and has a state-space form "
+                "only for one."
+            )
+        return (Term((self.form,), columns[0]),)
+
     def __repr__(self) -> str:
         return self.name
 
@@ -155,10 +171,13 @@ class Formula(BaseKernel):
 
 
 def formula(
-    defaults: Callable[[Hints], Defaults], features: Features | None = None, **units: Unit
+    defaults: Callable[[Hints], Defaults],
+    features: Features | None = None,
+    form: Part | None = None,
+    **units: Unit,
 ) -> Callable[[Kernel], Formula]:
     """Make a function a built-in kernel, with the `Unit` of each parameter that has one."""
-    return lambda function: Formula(function, defaults, features, units)
+    return lambda function: Formula(function, defaults, features, units, form)
 
 
 @dataclass(frozen=True)
@@ -195,6 +214,11 @@ class _Function(BaseKernel):
 def as_kernel(kernel: Kernel) -> BaseKernel:
     """Any kernel as one that can be asked about itself."""
     return kernel if isinstance(kernel, BaseKernel) else _Function(kernel)
+
+
+def state_space(kernel: Kernel, columns: tuple[int, ...]) -> tuple[Term, ...]:
+    """The form of any kernel. A user's subclass inherits none, since it may compute anything."""
+    return (as_kernel(kernel) if is_built_in(kernel) else _Function(kernel)).state_space(columns)
 
 
 def walk(convert: Convert, kernel: Kernel, params: Params = None, columns: Columns = ()) -> Kernel:

@@ -19,7 +19,9 @@ from fvgp_jax.kernels.base import (
     Kernel,
     Wrapper,
     as_kernel,
+    state_space,
 )
+from fvgp_jax.kernels.markov import NoStateSpace, Term
 from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.parameters.columns import as_choice, chosen, numbers_of
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
@@ -94,6 +96,12 @@ class _Terms(BaseKernel):
         )
         return functools.reduce(type(self)._operator, features)
 
+    def _forms(self, columns: tuple[int, ...]) -> list[list[Term]]:
+        forms = [[t.named(name) for t in state_space(k, columns)] for name, k in self.terms]
+        if len({term.column for form in forms for term in form}) > 1:
+            raise NoStateSpace("The kernel's terms see several columns, and not all the same one.")
+        return forms
+
     def term_names(self) -> tuple[str, ...]:
         return tuple(name for name, _ in self.terms)
 
@@ -138,6 +146,9 @@ class Sum(_Terms):
         share = replace(hints, y=hints.y / len(self.terms) ** 0.5)
         return {name: self._term_defaults(i, share) for i, (name, _) in enumerate(self.terms)}
 
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        return tuple(itertools.chain(*self._forms(columns)))
+
     def summand(self, name: str) -> Kernel:
         (first, _, rest), terms = name.partition("."), dict(self.terms)
         if first not in terms:
@@ -162,6 +173,10 @@ class Product(_Terms):
         for i, name in enumerate(others, start=1):
             defaults[name] = with_unit_variance(self._term_defaults(i, unitless))
         return defaults
+
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        choices = itertools.product(*self._forms(columns))
+        return tuple(functools.reduce(operator.mul, factors) for factors in choices)
 
 
 OPERATORS.update({"+": Sum.of, "*": Product.of})
@@ -200,6 +215,9 @@ class OnColumns(Wrapper):
     def random_features(self, key: Array, params: Params, x: Array, count: int) -> Array:
         key, _ = jax.random.split(key)
         return random_features(self.kernel, key, params, self.chosen(x), count)
+
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        return state_space(self.kernel, tuple(self.chosen(np.array([columns]))[0].tolist()))
 
     def map_parts(self, convert: Convert, params: Params, columns: Columns) -> Self:
         if not columns:

@@ -1,5 +1,8 @@
 """Kernels that repeat. Each maps inputs (N1, D) and (N2, D) to (N1, N2)."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from fvgp_jax._base.pytrees import stack_trees
 from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import formula
 from fvgp_jax.kernels.distance import squared_distance
+from fvgp_jax.kernels.markov import Cycle, Part, gaussian, number
 from fvgp_jax.kernels.periodogram import OtherPeriods, Sampling
 from fvgp_jax.kernels.random_features import fourier_features
 from fvgp_jax.kernels.stationary import lengthscale_default, variance_default
@@ -24,9 +28,11 @@ _LONGEST = 10  # spans of the data, over which a cycle is only a bend
 _SMOOTHNESS_RANGE = 1e-2, 1e3  # of the unitless lengthscale: from spikes to a constant
 # Its prior is firm, since a cycle of spikes can join up any noise at some period.
 _SMOOTH_CENTRE, _SMOOTH_SCALE, _SMOOTH_TAIL = 2.0, 0.7, 30.0
+_NODES = 512  # on half a cycle: they resolve the shortest lengthscale of that range
 
 
-def _periodic_defaults(hints: Hints) -> Defaults:
+def period_default(hints: Hints) -> Parameter:
+    """The period of the strongest cycle in each column, with the steps of a lasting phase."""
     xp, x = hints.xp, hints.x
     bounds = hints.bounds.get("period", Bounds(0.0, np.inf))
     low, high = (per_column(end, x, "The bound on period")[0] for end in (bounds.low, bounds.high))
@@ -40,12 +46,16 @@ def _periodic_defaults(hints: Hints) -> Defaults:
     period = xp.clip(period, low, high)
     step = _PHASE_STEP * period * xp.minimum(period / span, 1)
     ends = xp.minimum(shortest, period), _LONGEST * xp.maximum(span, period)
-    smoothness = xp.ones_like(period) * len(period) ** 0.5
+    return Parameter(period, *ends, step, True, seek=OtherPeriods(columns, hints.y))
+
+
+def _periodic_defaults(hints: Hints) -> Defaults:
+    smoothness = hints.xp.ones_like(hints.x[0]) * hints.x.shape[1] ** 0.5
     prior = Hyperprior(_SMOOTH_CENTRE * smoothness, _SMOOTH_SCALE, _SMOOTH_TAIL, pooled=True)
     return {
         "variance": variance_default(hints),
         "lengthscale": Parameter.positive(smoothness, *_SMOOTHNESS_RANGE, prior),
-        "period": Parameter(period, *ends, step, True, seek=OtherPeriods(columns, hints.y)),
+        "period": period_default(hints),
     }
 
 
@@ -53,7 +63,50 @@ def _periodic_features(key: Array, params: Params, x: Array, count: int) -> Arra
     return fourier_features(key, params["variance"], _on_circles(x, params), count)
 
 
-@formula(_periodic_defaults, _periodic_features, lengthscale=Unit.PER_COLUMN, period=Unit.LENGTH)
+def _harmonic_weights(params: Params, harmonics: int) -> Array:
+    """The Fourier series of the kernel, by the midpoint rule over half a cycle."""
+    lengthscale = number(params["lengthscale"])
+    nodes = max(_NODES, 2 * harmonics)
+    angle, turns = np.pi * (np.arange(nodes) + 0.5) / nodes, np.arange(1, harmonics + 1)
+    cosines = 2 * np.cos(np.outer(turns, angle))
+    rule = np.vstack([np.ones(nodes), cosines, cosines]) / nodes
+    rule, chord = (a.astype(lengthscale.dtype) for a in (rule, 2 * np.sin(angle / 2)))
+    return jnp.maximum(rule @ profiles.gaussian((chord / lengthscale) ** 2), 0)
+
+
+def _harmonics(params: Params, times: Array, harmonics: int) -> Array:
+    angle = times * (2 * np.pi / number(params["period"]))
+    return jnp.concatenate([jnp.ones_like(angle)[None], *_waves(harmonics, angle)])
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _waves(count: int, angle: Array) -> tuple[Array, Array]:
+    """cos(j angle) and sin(j angle) from j = 1 on: by the addition theorem, which is the faster."""
+
+    def turned(wave: tuple[Array, Array], _: None) -> tuple[Any, Any]:
+        return (wave[0] * cos - wave[1] * sin, wave[1] * cos + wave[0] * sin), wave
+
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    return jax.lax.scan(turned, (cos, sin), length=count)[1]
+
+
+@_waves.defjvp
+def _turning(count: int, primals: Any, tangents: Any) -> Any:
+    cos, sin = _waves(count, *primals)
+    speed = (jax.lax.broadcasted_iota(cos.dtype, cos.shape, 0) + 1) * tangents[0][None]
+    return (cos, sin), (-speed * sin, speed * cos)
+
+
+_CYCLE = Cycle(_harmonic_weights, _harmonics)
+
+
+@formula(
+    _periodic_defaults,
+    _periodic_features,
+    Part(cycle=_CYCLE),
+    lengthscale=Unit.PER_COLUMN,
+    period=Unit.LENGTH,
+)
 def periodic(x1: Array, x2: Array, params: Params) -> Array:
     """variance exp(-2 Σ_d sin²(π (x1_d - x2_d) / period_d) / lengthscale_d²), (N1, N2).
 
@@ -85,6 +138,7 @@ def _quasi_periodic_features(key: Array, params: Params, x: Array, count: int) -
 @formula(
     _quasi_periodic_defaults,
     _quasi_periodic_features,
+    Part(gaussian("decay"), _CYCLE),
     **periodic.parameter_units,
     decay=Unit.LENGTH,
 )

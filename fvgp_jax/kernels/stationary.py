@@ -19,6 +19,7 @@ from fvgp_jax.kernels import profiles
 from fvgp_jax.kernels.base import Features, formula
 from fvgp_jax.kernels.correlogram import FinerScales
 from fvgp_jax.kernels.distance import squared_distance
+from fvgp_jax.kernels.markov import MATERN12, MATERN32, MATERN52, Part
 from fvgp_jax.kernels.random_features import fourier_features, level_projections
 from fvgp_jax.parameters.columns import Unit, per_column
 from fvgp_jax.parameters.hints import Defaults, Hints
@@ -120,21 +121,21 @@ def squared_exponential(x1: Array, x2: Array, params: Params, categories: Catego
     return params["variance"] * profiles.gaussian(squared)
 
 
-@formula(stationary_defaults, _matern_features(0.5), lengthscale=Unit.LENGTH)
+@formula(stationary_defaults, _matern_features(0.5), Part(MATERN12), lengthscale=Unit.LENGTH)
 def exponential(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance exp(-r), (N1, N2). Continuous but nowhere smooth; Matérn-1/2."""
     squared = squared_distance(x1, x2, params["lengthscale"], categories)
     return params["variance"] * profiles.exponential(squared)
 
 
-@formula(stationary_defaults, _matern_features(1.5), lengthscale=Unit.LENGTH)
+@formula(stationary_defaults, _matern_features(1.5), Part(MATERN32), lengthscale=Unit.LENGTH)
 def matern32(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance (1 + √3 r) exp(-√3 r), (N1, N2). Once differentiable."""
     squared = squared_distance(x1, x2, params["lengthscale"], categories)
     return params["variance"] * profiles.matern32(squared)
 
 
-@formula(stationary_defaults, _matern_features(2.5), lengthscale=Unit.LENGTH)
+@formula(stationary_defaults, _matern_features(2.5), Part(MATERN52), lengthscale=Unit.LENGTH)
 def matern52(x1: Array, x2: Array, params: Params, categories: Categories = ()) -> Array:
     """variance (1 + √5 r + 5 r² / 3) exp(-√5 r), (N1, N2). Twice differentiable."""
     squared = squared_distance(x1, x2, params["lengthscale"], categories)

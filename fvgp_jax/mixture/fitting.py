@@ -20,7 +20,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
-from fvgp_jax.inference.problem import check_problem, prepare
+from fvgp_jax.inference.problem import check_problem, model_for, prepare
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
@@ -89,8 +89,7 @@ class MixtureFit(Conditioned):
         params = as_params(self.gps.params, self.x.dtype)
         if any(a.shape[:2] != self.gps.centre.shape for a in jax.tree.leaves(params)):
             raise ValueError(f"Each leaf of gps.params needs the axes {self.gps.centre.shape}.")
-        gps, model = self.gps._replace(params=params), self.model
-        model = model.with_column_numbers(self.schema, self.x.shape[1])
+        gps, model = self.gps._replace(params=params), model_for(self.model, self.schema, self.x)
         snapshot = model.snapshot(take(params, (0, 0)), self.x)
         state = factorized(snapshot, gps, self.x, self.valid)
         if not is_traced(state) and not np.all(state.usable):
@@ -177,7 +176,8 @@ def _require_room(
     """Refuse a fit whose GPs, one for each field, or whose E-step would not fit the memory."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
-    size, p, solver = len(stations.x), stations.coordinates, solver_of(model)
+    size, p = len(stations.x), stations.coordinates
+    solver = solver_of(model_for(model, stations.schema, stations.x))
     count = components or MOST_COMPONENTS
     fields = count * (1 + 2 * p + p * (p - 1) // 2)
     gradient, kept = solver.memory(capacity(size))

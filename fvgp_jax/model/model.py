@@ -36,7 +36,8 @@ class Model:
         noise: `noise(x, params) -> (N,)`, variances on the raw inputs, added to the data's
             known noise. None leaves the known noise alone.
         features: `features(x, params) -> (N, F)`, applied to each row before the kernel.
-        solver: How the linear algebra is done. None is `Exact()`.
+        solver: How the linear algebra is done. None is `Exact()`, or `StateSpace()` for a series of
+            over 1,500 points if that is exact for the kernel.
     """
 
     kernel: Kernel = kernels.matern32
@@ -57,7 +58,9 @@ class Model:
                 )
         is_solver = hasattr(self.solver, "factor") and not isinstance(self.solver, type)
         if self.solver is not None and not is_solver:
-            raise TypeError(f"solver must be Exact() or Vecchia(), not {self.solver!r}.")
+            raise TypeError(
+                f"solver must be one such as Exact() or Vecchia(), not {self.solver!r}."
+            )
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
         """The same model for data of this schema: it picks columns by number, and knows codes."""

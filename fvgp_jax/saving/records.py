@@ -23,7 +23,7 @@ from fvgp_jax.mixture.fields import Field
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
-from fvgp_jax.solvers import Exact, Inducing, Vecchia
+from fvgp_jax.solvers import Exact, Inducing, StateSpace, Vecchia
 from fvgp_jax.solvers.inducing import Chosen
 from fvgp_jax.solvers.prepared import Prepared, plan_of
 from fvgp_jax.solvers.vecchia import Neighbors
@@ -110,6 +110,7 @@ RECORDS = {
     "Exact": _plain(Exact, "max_points"),
     "Inducing": _plain(Inducing, "points"),
     "Chosen": _plain(Chosen, "points ranks stride"),
+    "StateSpace": _plain(StateSpace, "harmonics"),
     "Vecchia": _plain(Vecchia, "neighbors"),
     "Model": _plain(Model, "kernel mean noise features solver"),
     "Schema": Record(

@@ -43,7 +43,7 @@ class Sensitivity(NamedTuple):
         mean_information: Dᵀ C⁻¹ D, (Q, Q).
         covariance_information: The average information ½ Sᵀ C⁻¹ S, or one of the same mean, (Q, Q).
         score, stretch: wᵀ D and wᵀ S, (Q,).
-        kept: What the factor's `moments_and_slopes` needs, (N, ...), or None.
+        kept: What the factor's `moments_and_slopes` needs: (N, ...), if the factor can be padded.
     """
 
     trend: Array
@@ -51,7 +51,7 @@ class Sensitivity(NamedTuple):
     covariance_information: Array
     score: Array
     stretch: Array
-    kept: Array | None
+    kept: PyTree
 
 
 class Plan(Protocol):
@@ -90,22 +90,30 @@ class Factor(abc.ABC):
         """The diagonal of C⁻¹."""
 
     @abc.abstractmethod
-    def absorb(self, residual: Array) -> tuple[Array, Array | None]:
+    def absorb(self, residual: Array) -> tuple[PyTree, Array | None]:
         """The `weights` through which a residual enters `moments`; its log density, if at hand."""
 
-    def solved_residual(self, prior: Prior, weights: Array) -> Array:
+    def solved_residual(self, prior: Prior, weights: PyTree) -> Array:
         """C⁻¹ residual, from its `weights`. By default those are the residual itself."""
         return self.solve(prior, weights)
 
+    def as_term(self, term: Prior) -> Any:
+        """What `moments` takes for the prior of one term. Arrays let all terms share its code."""
+        return term
+
     @abc.abstractmethod
     def moments(
-        self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
+        self, prior: Prior, weights: PyTree, new: Array, term: Prior | None = None
     ) -> tuple[Array, Array]:
         """The posterior mean less the prior's, and the variance: of the function, or one term."""
 
     @abc.abstractmethod
-    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: PyTree) -> Sensitivity:
         """For the inputs x, (N, D), of the sites. It may need the plan."""
+
+    def solved_slopes(self, kept: Any) -> Array:
+        """If the solver is exact: C⁻¹ [D, S], (N, 2 Q), from what its `sensitivity` kept."""
+        return kept
 
     @abc.abstractmethod
     def moments_and_slopes(
@@ -113,7 +121,7 @@ class Factor(abc.ABC):
         prior: Prior,
         varied: Varied,
         x: Array,
-        weights: Array,
+        weights: PyTree,
         kept: Any,
         new: Array,
         term: Prior | None = None,
@@ -122,7 +130,7 @@ class Factor(abc.ABC):
         parameters, (M, 2 Q): as they move the prior mean, and as they move the covariance.
         """
 
-    def shift(self, prior: Prior, weights: Array, new: Array) -> Array:
+    def shift(self, prior: Prior, weights: PyTree, new: Array) -> Array:
         """The first of `moments` alone."""
         return self.moments(prior, weights, new)[0]
 
@@ -140,6 +148,10 @@ class Factor(abc.ABC):
     @abc.abstractmethod
     def colour(self, white: Array) -> Array:
         """Standard normal values, turned into a draw from N(0, C)."""
+
+    def caveat(self) -> str | None:
+        """In an eager call: a warning, if the solver's settings are too coarse for this prior."""
+        return None
 
     def padded(self, size: int) -> Self:
         """An equal factor; if it can be, with masked rows up to `size`."""

@@ -5,7 +5,7 @@ products, which XLA does fast.
 """
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -30,7 +30,7 @@ class System(NamedTuple):
     `strips` are K[s:, s:t] for consecutive ranges s:t; a whole K is one strip. The rest are (N,).
     """
 
-    strips: tuple[Array, ...]
+    strips: tuple[Any, ...]
     noise: Array
     residual: Array
     valid: Array

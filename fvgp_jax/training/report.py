@@ -16,7 +16,7 @@ from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.varied import Varied
-from fvgp_jax.solvers.prepared import plan_of
+from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.entries import entries
 from fvgp_jax.training.objective import Fit, training_loss
 from fvgp_jax.training.priors import LogPrior
@@ -96,7 +96,7 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
-    if plan_of(loss.objective.data) is None:  # else the neighbours, and so the value, may differ
+    if solver_of(loss.objective.model).exact:  # else the plan, and so the value, may differ
         value = -loss.with_gradient(0 * space.start)[0] - loss.objective.log_prior(found.params)
         if not np.isclose(value, found.log_likelihood, _RTOL, _ATOL):
             raise ValueError(

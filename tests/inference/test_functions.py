@@ -17,6 +17,7 @@ BASIC = PARAMS | {"alpha": 0.8, "period": 0.7, "decay": 1.1}
     "kernel, params",
     [
         (k.exponential, BASIC),
+        (k.oscillator, {"variance": 1.3, "period": np.array([2.0, 5.0]), "quality": 0.8}),
         (k.rational_quadratic, BASIC),
         (k.Anisotropic(k.matern), BASIC | {"smoothness": 0.8, "tilt": 1.2}),
         (k.OnSphere(k.squared_exponential, 0, 1), BASIC | {"lengthscale": 60.0}),

@@ -19,7 +19,7 @@ from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.prepared import Prepared
 from fvgp_jax.solvers.protocol import Sites, Solver
 
-SOLVERS = [fv.Exact(), fv.Inducing(24), fv.Vecchia(31)]
+SOLVERS = [fv.Exact(), fv.Inducing(24), fv.StateSpace(), fv.Vecchia(31)]
 X, Y = oracles.problem(20)
 X[7] = X[3]
 KNOWN, NEW, VALID = np.linspace(0, 0.1, 20), oracles.problem(4, seed=1)[0], np.arange(20) % 9 != 0
@@ -28,7 +28,12 @@ KEPT = X[VALID], Y[VALID]
 
 
 @pytest.fixture(params=SOLVERS, ids=lambda solver: type(solver).__name__)
-def solver(request):
+def solver(request, monkeypatch):
+    if request.param == fv.StateSpace():  # it gets the first column of the same problem
+        x, params = X[:, :1], PARAMS | {"lengthscale": np.array([0.4])}
+        series = {"X": x, "NEW": NEW[:, :1], "KEPT": (x[VALID], Y[VALID]), "PARAMS": params}
+        for name, value in (series | {"DATA": DATA.unchecked(x=x)}).items():
+            monkeypatch.setitem(globals(), name, value)
     return request.param
 
 
@@ -119,10 +124,11 @@ def test_the_answers_of_a_posterior(solver):
 
 def test_the_slopes_in_the_parameters(solver):
     prior, (x, y), known = Prior(fv.Model(), PARAMS), KEPT, KNOWN[VALID]
+    at = X.shape[1]  # where the mean stands among the parameters
 
     @jax.jit
     def answers(prior, plan, data, new):
-        state, varied = state_of(prior, Prepared.of(data, plan)), Varied((2, 1, 1, 1))
+        state, varied = state_of(prior, Prepared.of(data, plan)), Varied((at, 1, 1, 1))
         found = state.factor.sensitivity(prior, varied, data.x, state.weights)
         arguments = prior, varied, data.x, state.weights, found.kept, new
         return found, state.factor.moments_and_slopes(*arguments)
@@ -137,18 +143,29 @@ def test_the_slopes_in_the_parameters(solver):
     units = flat(PARAMS)
     changes, expected = changes * units[:, None, None], expected * units
     assert_close(shift + 0.2, oracles.posterior(PARAMS, x, y, NEW, known)[0])
-    assert_close(slopes[:, :5] + slopes[:, 5:], expected, 1e-7)
-    assert_close(found.mean_information[2, 2], 0.2**2 * inverse.sum())
-    assert_close(found.score, 0.2 * np.eye(5)[2] * weights.sum())
+    assert_close(sum(np.split(slopes, 2, axis=1)), expected, 1e-7)
+    assert_close(found.mean_information[at, at], 0.2**2 * inverse.sum())
+    assert_close(found.score, 0.2 * np.eye(at + 3)[at] * weights.sum())
     assert_close(found.stretch, changes @ weights @ weights, 1e-7)
     # Solvers may use other estimates of Fisher's information, so only their size is compared.
     fisher = np.einsum("pij,pji->p", inverse @ changes, inverse @ changes) / 2
-    ratio = np.delete(found.covariance_information.diagonal(), 2) / np.delete(fisher, 2)
-    assert (ratio > 0.3).all() and (ratio < 2).all()
+    ratio = np.delete(found.covariance_information.diagonal(), at) / np.delete(fisher, at)
+    if solver.exact:
+        assert_close(
+            found.covariance_information,
+            changes @ weights @ inverse @ (changes @ weights).T / 2,
+            1e-7,
+        )
+    else:
+        assert (ratio > 0.3).all() and (ratio < 2).all()
 
 
 @pytest.mark.parametrize("kernel", [None, lambda a, b, h: oracles.matern32(a, b, params_of(h))])
 def test_the_class_takes_it(solver, kernel):
+    if solver == fv.StateSpace():  # the class's kernels are plain functions
+        with pytest.raises(ValueError, match="no state-space form"):
+            GP(1, X, Y, np.ones(2), gp_kernel_function=kernel, solver=solver)
+        return
     h = np.array([1.3, 0.4, 0.7])
     gp = GP(2, X[:19], Y[:19], h, KNOWN[:19] + 0.05, gp_kernel_function=kernel, solver=solver)
     gp.update_gp_data(X[19], Y[19], KNOWN[19] + 0.05, append=True)
