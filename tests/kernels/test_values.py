@@ -14,7 +14,7 @@ from sklearn.gaussian_process import kernels as sk
 import fvgp_jax as fv
 from fvgp_jax import kernels as k
 from fvgp_jax.kernels import matern32, periodic
-from fvgp_jax.training.report import _entries
+from fvgp_jax.training.entries import entries
 
 RNG = np.random.default_rng(0)
 X1, X2 = RNG.normal(size=(7, 2)), RNG.normal(size=(4, 2))
@@ -115,9 +115,7 @@ def test_each_parameter_is_in_the_units_of_the_columns_that_its_kernel_sees():
     frame = pd.DataFrame({"load": X1[:, 0], "time": pd.date_range("2024", periods=7)})
     model = fv.Model(k.NonStationary(k.OnColumns(periodic, "time"), 1), fv.means.zero, None)
     params = {"lengthscale": np.ones(1), "period": np.ones(1), "width": np.ones(2)}
-    kinds = {
-        name: column.kind for name, column in _entries(model, params, fv.Data(frame, X1[:, 1]))
-    }
+    kinds = {name: column.kind for name, column in entries(model, params, fv.Data(frame, X1[:, 1]))}
     assert kinds == {
         "lengthscale[time]": "number",
         "period[time]": "duration",

@@ -129,7 +129,7 @@ def test_refusals():
     with pytest.raises(ValueError, match="prepared for 10 neighbours"):
         fv.fit(fv.Model(solver=fv.Vecchia(5)), fv.prepare(FEW, PARAMS, data))
     with pytest.raises(ValueError, match="Vecchia"):
-        fv.fit(fv.Model(), fv.Data(np.arange(10**6), np.zeros(10**6)))
+        fv.fit(fv.Model(), fv.Data(np.arange(10**6).reshape(-1, 2), np.zeros(500_000)))
 
 
 def test_a_prediction_does_not_depend_on_an_earlier_one():
