@@ -42,7 +42,7 @@ def test_derivatives_in_the_data_in_both_modes():
         assert_close(flat(jax.jit(mode(ours))(at)), expected, 1e-7)
 
 
-@pytest.mark.parametrize("size", [12, 90])
+@pytest.mark.parametrize("size", [12, 90, 420])  # one strip, two, and one factorisation of three
 def test_hessian(size):
     x, y = oracles.problem(size)
     x[1] = x[0]
