@@ -18,11 +18,9 @@ import scipy.special
 from jax.custom_derivatives import SymbolicZero
 
 from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax.kernels.distance import coincide
 
 MAX_ORDER = 100.0
-# Points coincide if q is below this power of eps. Compiled code may round equal points a few eps
-# apart, and at a smoothness of 0.05 that alone would cost 3% of their correlation.
-_COINCIDE = 1.5
 _LEAST_LOG, _MOST_LOG = -55.0, 10.5  # of q: from there, to where no correlation is above 1e-80
 _STEP = 0.04  # of the trapezoidal rule in log t, which is then exact to rounding
 
@@ -97,8 +95,8 @@ def _log_integral(order: Array, log_q: Array) -> Array:
 def _derivative(times: int, smoothness: Array, q: Array) -> Array:
     """G(ν - times, q) / Γ(ν). Where it is infinite at q = 0, the cusp gets 0."""
     xp, order = namespace(smoothness, q), smoothness - times
-    coincide, far = q < np.finfo(q.dtype).eps ** _COINCIDE, q > math.exp(_MOST_LOG)
-    log_q = xp.log(xp.where(coincide | far, 1, q))
+    same, far = coincide(q), q > math.exp(_MOST_LOG)
+    log_q = xp.log(xp.where(same | far, 1, q))
     if times == 0:
         value, limit = order * xp.exp(_log_integral(order, log_q)), 1
     else:
@@ -108,7 +106,7 @@ def _derivative(times: int, smoothness: Array, q: Array) -> Array:
         gammas = log_gamma(xp.stack([size + 1, smoothness]))
         value = xp.exp(_log_integral(size, log_q) + negative * log_q + (gammas[0] - gammas[1]))
         limit = (order > 0) * xp.exp(gammas[0] - gammas[1]) / xp.where(order > 0, order, 1)
-    return xp.where(coincide, limit, xp.where(far, 0, value))
+    return xp.where(same, limit, xp.where(far, 0, value))
 
 
 _differentiable = jax.custom_jvp(_derivative, nondiff_argnums=(0,))

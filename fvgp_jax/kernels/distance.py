@@ -38,6 +38,14 @@ def mismatch(x1: Array, x2: Array, column: int) -> Array:
     return x1[:, column, None] != x2[None, :, column]
 
 
+def coincide(square: Array) -> Array:
+    """Whether squared scaled distances are 0 but for rounding, which a cusp would magnify.
+
+    Compiled code may round equal points a few eps apart, if it computes them, as on the sphere.
+    """
+    return square < jnp.finfo(square.dtype).eps ** 1.5
+
+
 def distance(x1: Array, x2: Array, lengthscale: ArrayLike = 1.0) -> Array:
     """The square root of `squared_distance`, (N1, N2), with derivative 0 where points coincide."""
     square = squared_distance(x1, x2, lengthscale)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax.kernels import bessel
+from fvgp_jax.kernels.distance import coincide
 
 Profile = Callable[[Array], Array]
 
@@ -34,8 +35,8 @@ def gaussian(s: Array) -> Array:
 
 
 def _exponential_slope(s: Array) -> Array:
-    r = jnp.sqrt(jnp.where(s == 0, 1, s))  # the cusp at 0 gets slope 0
-    return jnp.where(s == 0, 0, -exponential(s) / (2 * r))
+    r = jnp.sqrt(jnp.where(coincide(s), 1, s))  # the cusp at 0 gets slope 0
+    return jnp.where(coincide(s), 0, -exponential(s) / (2 * r))
 
 
 @_with_slope(_exponential_slope)
