@@ -107,6 +107,10 @@ class Prior:
         """
         return self.covariance(new, points), self.variance(new)
 
+    def moved(self, varied: Varied, change: Array) -> "Prior":
+        """The compiled prior at other parameters; `change` is (Q,), in `varied.units`."""
+        return Prior(self.model, varied.moved(self.params, change * varied.units(self.params)))
+
     def cross_and_slopes(
         self, varied: Varied, new: Array, x: Array, weights: Array, own: Array
     ) -> tuple[Array, Array, Array]:
@@ -116,10 +120,8 @@ class Prior:
         One pull-back for each row costs no more for many parameters than for one.
         """
 
-        units = varied.units(self.params)
-
         def of_row(changes: Array, row: Array, own: Array) -> tuple[Array, Array]:
-            mean, prior = (Prior(self.model, varied.moved(self.params, c * units)) for c in changes)
+            mean, prior = (self.moved(varied, change) for change in changes)
             cross = prior.covariance(prior.points(row), prior.points(x))[0]
             return mean.mean(row)[0] + cross @ weights + prior.noise(row)[0] * own, cross
 

@@ -48,26 +48,31 @@ def differentiable(
     `with_gradient(rebuild, moving)` gives it again with its gradient in `moving`, for
     `rebuild(moving, *example)`. Neither function may close over arrays itself.
     """
-    return _scalar(value, with_gradient, *hoist(build, *example))
+    closed, values = hoist(build, *example)
+
+    def of_moving(values: list[Array], moving: Moving) -> tuple[Array, Moving]:
+        return with_gradient(lambda moved, *args: closed(with_moved(values, moved), *args), moving)
+
+    return by_gradient(lambda values: value(partial(closed, values)), of_moving, values)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _scalar(of: Any, with_gradient: Any, build: Any, values: list[Array]) -> Array:
-    return of(partial(build, values))
+def with_moved(values: list[Array], moved: Moving) -> list[Array]:
+    """The arrays, of which some are replaced."""
+    return [moved.get(i, value) for i, value in enumerate(values)]
 
 
-@partial(_scalar.defjvp, symbolic_zeros=True)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def by_gradient(of: Callable[..., Array], with_gradient: Any, values: list[Array]) -> Array:
+    """The scalar `of(values)`, whose derivatives come from `with_gradient(values, moving)`."""
+    return of(values)
+
+
+@partial(by_gradient.defjvp, symbolic_zeros=True)
 @full_precision
-def _tangent(
-    of: Any, with_gradient: Any, build: Any, primals: Any, tangents: Any
-) -> tuple[Array, Array]:
+def _tangent(of: Any, with_gradient: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (values,), (tangents,) = primals, tangents
     moving = {i: values[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-    def rebuild(moved: Moving, *args: Array) -> Any:
-        return build([moved.get(i, value) for i, value in enumerate(values)], *args)
-
-    value, gradient = with_gradient(rebuild, moving)
+    value, gradient = with_gradient(values, moving)
     tangent = jnp.zeros_like(value)
     for i, slope in gradient.items():
         tangent += jnp.sum(jnp.where(value > -jnp.inf, slope, 0) * tangents[i]).astype(value.dtype)

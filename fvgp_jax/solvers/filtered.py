@@ -234,7 +234,7 @@ class Filtered(Factor):
         """It keeps C⁻¹ [D, S], and the slopes of the weights' sums."""
 
         def at(change: Array) -> PyTree:
-            moved = _moved(prior, varied, change)
+            moved = prior.moved(varied, change)
             form, blocks = self.form.at(moved.params), self._retimed(moved, x)
             summed = Weights.of(form, blocks, weights.own)
             product = self._each(
@@ -273,8 +273,8 @@ class Filtered(Factor):
             own = _at(weights, k)
 
             def mean_at(changes: Array) -> tuple[Array, Array]:
-                trend = _moved(prior, varied, changes[0]).mean(row[None])[0] * (term is None)
-                moved = _moved(prior, varied, changes[1])
+                trend = prior.moved(varied, changes[0]).mean(row[None])[0] * (term is None)
+                moved = prior.moved(varied, changes[1])
                 form, times = shown.at(moved.params), shown.times(moved.points(row[None]))
                 earlier, later = (slopes[k] @ changes[1] for slopes in d_sums)
                 summed = Weights(own.own, own.earlier + earlier, own.later + later)
@@ -287,11 +287,6 @@ class Filtered(Factor):
             return shift, self._variance(shown, self._ties(shown, time, k)), slopes
 
         return self._each(one, new, *self._located(points))
-
-
-def _moved(prior: Prior, varied: Varied, change: Array) -> Prior:
-    """At other parameters; `change` is (Q,), in their units."""
-    return Prior(prior.model, varied.moved(prior.params, change * varied.units(prior.params)))
 
 
 def _at(tree: T, k: Any) -> T:

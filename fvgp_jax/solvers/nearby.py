@@ -260,10 +260,9 @@ def _sample(sets: Array) -> tuple[Array, Array]:
 
 def _slopes(prior: Prior, varied: Varied, x: Array) -> tuple[Array, Array]:
     """Of the mean and of the noise at x, (N, D), per `varied.units`: each (N, Q)."""
-    units = varied.units(prior.params)
 
     def at(change: Array) -> tuple[Array, Array]:
-        moved = Prior(prior.model, varied.moved(prior.params, change * units))
+        moved = prior.moved(varied, change)
         return moved.mean(x), moved.noise(x)
 
-    return jax.jacfwd(at)(jnp.zeros(len(units), x.dtype))
+    return jax.jacfwd(at)(jnp.zeros(sum(varied.sizes), x.dtype))

@@ -1,19 +1,15 @@
 """Log densities that are long sums, differentiated in the same pass that adds them up."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.closures import hoist
-from fvgp_jax._base.precision import full_precision
+from fvgp_jax.solvers.closed_form import Moving, by_gradient, with_moved
 from fvgp_jax.solvers.selection import gathered
-
-Moving: TypeAlias = dict[int, Array]  # some of a list of arrays, by their places in it
 
 
 def guarded(function: Callable[[], Array]) -> Array:
@@ -21,9 +17,9 @@ def guarded(function: Callable[[], Array]) -> Array:
     closed, values = hoist(function)
 
     def with_gradient(values: list[Array], moving: Moving) -> tuple[Array, Moving]:
-        return jax.value_and_grad(lambda moved: closed(_with(values, moved)))(moving)
+        return jax.value_and_grad(lambda moved: closed(with_moved(values, moved)))(moving)
 
-    return _by_gradient(closed, with_gradient, values)
+    return _finite(closed, with_gradient, values)
 
 
 def summed(
@@ -39,7 +35,7 @@ def summed(
     shared = len(values)  # the leaves are those values, the rows, the sets and the weights
 
     def of_chunk(leaves: list[Array], sets: Array, moved: Moving) -> Array:
-        near = _with(leaves[:shared] + gathered(leaves[shared:-2], sets), moved)
+        near = with_moved(leaves[:shared] + gathered(leaves[shared:-2], sets), moved)
         return closed(near[:shared], jax.tree.unflatten(structure, near[shared:]), sets)
 
     def value(leaves: list[Array]) -> Array:
@@ -70,26 +66,17 @@ def summed(
         gradient, parts = jax.lax.scan(step, zeros, (leaves[-2], leaves[-1]))
         return parts.sum(), gradient
 
-    return _by_gradient(value, with_gradient, [*values, *rows, *chunks])
+    return _finite(value, with_gradient, [*values, *rows, *chunks])
 
 
-def _with(leaves: list[Array], moved: Moving) -> list[Array]:
-    return [moved.get(i, leaf) for i, leaf in enumerate(leaves)]
+def _finite(value: Callable[..., Array], with_gradient: Any, leaves: list[Array]) -> Array:
+    """`by_gradient`, with -inf for whatever is not finite."""
 
+    def or_failed(total: Array) -> Array:
+        return jnp.where(jnp.isfinite(total), total, -jnp.inf)
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _by_gradient(value: Callable[..., Array], with_gradient: Any, leaves: list[Array]) -> Array:
-    total = value(leaves)
-    return jnp.where(jnp.isfinite(total), total, -jnp.inf)
+    def checked(leaves: list[Array], moving: Moving) -> tuple[Array, Moving]:
+        total, gradient = with_gradient(leaves, moving)
+        return or_failed(total), gradient
 
-
-@partial(_by_gradient.defjvp, symbolic_zeros=True)
-@full_precision
-def _tangent(value: Any, with_gradient: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (leaves,), (tangents,) = primals, tangents
-    moving = {i: leaves[i] for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-    total, gradient = with_gradient(leaves, moving)
-    tangent, finite = jnp.zeros_like(total), jnp.isfinite(total)
-    for i, slope in gradient.items():
-        tangent += jnp.sum(jnp.where(finite, slope, 0) * tangents[i]).astype(total.dtype)
-    return jnp.where(finite, total, -jnp.inf), tangent
+    return by_gradient(lambda leaves: or_failed(value(leaves)), checked, leaves)
