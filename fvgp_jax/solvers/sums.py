@@ -23,32 +23,41 @@ def guarded(function: Callable[[], Array]) -> Array:
 
 
 def summed(
-    term: Callable[[PyTree, Array], Array], rows: PyTree, chunks: tuple[Array, Array]
+    term: Callable[[PyTree, Array], Array], rows: PyTree, sets: Array, chunks: tuple[Array, Array]
 ) -> Array:
-    """Σ weight × term(gathered rows, sets), for chunks of sets, (C, M, width), and weights, (C,).
+    """Σ weight × term(gathered rows, some sets), for chunks of places among the sets, (C, M), and
+    their weights, (C,).
 
     Chunks without weight are skipped. Reverse mode would keep a slope for each entry of each set;
     this keeps one for each row.
     """
-    closed, values = hoist(term, gathered(rows, chunks[0][0]), chunks[0][0])
+
+    def sets_at(sets: Array, places: Array) -> Array:
+        return jnp.take(sets, places, axis=0, fill_value=0)
+
+    example = sets_at(sets, chunks[0][0])
+    closed, values = hoist(term, gathered(rows, example), example)
     rows, structure = jax.tree.flatten(rows)
-    shared = len(values)  # the leaves are those values, the rows, the sets and the weights
+    shared = len(values)  # the leaves are those values, the rows, the sets and the chunks
 
     def of_chunk(leaves: list[Array], sets: Array, moved: Moving) -> Array:
-        near = with_moved(leaves[:shared] + gathered(leaves[shared:-2], sets), moved)
+        near = with_moved(leaves[:shared] + gathered(leaves[shared:-3], sets), moved)
         return closed(near[:shared], jax.tree.unflatten(structure, near[shared:]), sets)
 
     def value(leaves: list[Array]) -> Array:
         def one(chunk: tuple[Array, Array]) -> Array:
-            sets, weight = chunk
+            places, weight = chunk
             return jax.lax.cond(
-                weight > 0, lambda: weight * of_chunk(leaves, sets, {}), lambda: weight
+                weight > 0,
+                lambda: weight * of_chunk(leaves, sets_at(leaves[-3], places), {}),
+                lambda: weight,
             )
 
         return jax.lax.map(one, (leaves[-2], leaves[-1])).sum()
 
     def with_gradient(leaves: list[Array], moving: Moving) -> tuple[Array, Moving]:
-        def add(total: Moving, sets: Array, weight: Array) -> tuple[Moving, Array]:
+        def add(total: Moving, places: Array, weight: Array) -> tuple[Moving, Array]:
+            sets = sets_at(leaves[-3], places)
             near = {i: leaf if i < shared else gathered(leaf, sets) for i, leaf in moving.items()}
             part, slopes = jax.value_and_grad(lambda at: weight * of_chunk(leaves, sets, at))(near)
             rows = (sets - 1).clip(0)
@@ -66,7 +75,7 @@ def summed(
         gradient, parts = jax.lax.scan(step, zeros, (leaves[-2], leaves[-1]))
         return parts.sum(), gradient
 
-    return _finite(value, with_gradient, [*values, *rows, *chunks])
+    return _finite(value, with_gradient, [*values, *rows, sets, *chunks])
 
 
 def _finite(value: Callable[..., Array], with_gradient: Any, leaves: list[Array]) -> Array:

@@ -32,6 +32,7 @@ _BLOCK = 512
 # of the mean and of long length scales. A sample of the others places the rest: so many, or one in
 # 48 if that is more, since each step that it saves on the whole costs as much as 48 of its own.
 _LEADING, _SAMPLED, _ONE_IN = 2, 4, 48
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over the unit interval
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
 
@@ -39,8 +40,8 @@ class Neighbors(NamedTuple):
     """The plan. A site has the number of the row in which it first appears, counted from 1.
 
     Attributes:
-        sets: For each site in order, those that it is conditioned on and then itself. 0 stands for
-            none, and rows of zeros fill it up to (N, k + 1).
+        sets: For each site, those that it is conditioned on and then itself. 0 stands for none,
+            and rows of zeros fill it up to (N, k + 1).
         offsets: For each row, how many rows earlier its site first appears, (N,).
         weights: How often each set counts in the likelihood, (N,).
     """
@@ -121,13 +122,8 @@ class Vecchia(Solver):
         rows = np.bincount((np.arange(len(valid)) - offsets)[valid], minlength=size)
         sites = Sites(points, np.where(rows > 0, noise / rows.clip(1), np.inf).astype(noise.dtype))
         sets = selection.in_sequence(prior, sites, metric, self._count(len(valid)))
-        _latest.append(
-            (
-                prior.model,
-                key,
-                plan := read_only(Neighbors.of(np.asarray(sets)[: len(valid)], offsets)),
-            )
-        )
+        plan = read_only(Neighbors.of(_sample_first(np.array(sets[: len(valid)])), offsets))
+        _latest.append((prior.model, key, plan))
         return plan
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> np.ndarray:
@@ -141,30 +137,26 @@ class Vecchia(Solver):
         return np.nan_to_num(np.concatenate(parts, axis=None))
 
     def thinned(self, plan: Neighbors, x: Array) -> tuple[Neighbors, int]:
-        """The first conditionals, and a sample of the rest that is weighted to stand for all.
+        """The leading conditionals, and a sample of the rest that is weighted to stand for all.
 
-        It has the same shape, so it needs no new compilation: chunks without weight are skipped.
+        Only the weights differ, so nothing is copied or compiled: chunks without any are skipped.
         """
-        sets, first = np.asarray(plan.sets), _LEADING * _BLOCK
-        count = max(_SAMPLED, len(sets) // _ONE_IN // _BLOCK) * _BLOCK
-        stands_for = (np.count_nonzero(sets[:, -1]) - first) / count
+        first, count = _LEADING * _BLOCK, max(_SAMPLED, len(x) // _ONE_IN // _BLOCK) * _BLOCK
+        stands_for = (np.count_nonzero(np.asarray(plan.weights)) - first) / count
         if stands_for < 2:
             return plan, 1
-        rows = np.r_[:first, first + (stands_for * np.arange(count)).astype(int)]
         weights = np.repeat([1, stands_for], [first, count]).astype(plan.weights.dtype)
-        return Neighbors(sets[rows], np.asarray(plan.offsets), weights).padded(len(sets)), 1
+        return plan._replace(weights=pad_rows(weights, len(plan.weights))), 1
 
     def shared_out(self, plan: Neighbors, most: int) -> list[Neighbors]:
         """Blocks are dealt out in turn. Without repeats, the parts skip the merging too."""
         count = min(most, len(plan.sets) // (2 * _BLOCK))
         if count == 0 or self.devices:
             return [plan]
-        sets, offsets, weights = plan.padded(
-            -(-len(plan.sets) // (count * _BLOCK)) * count * _BLOCK
-        )
-        rows = np.arange(len(sets)).reshape(-1, count, _BLOCK).swapaxes(0, 1).reshape(count, -1)
+        offsets, weights = on_host(plan[1:])
+        owner = np.arange(len(weights)) // _BLOCK % count
         repeats: Any = plan.offsets if offsets.any() else None
-        return [Neighbors(sets[own], repeats, count * weights[own]) for own in rows]
+        return [Neighbors(plan.sets, repeats, count * weights * (owner == i)) for i in range(count)]
 
     def finer(self, size: int) -> "Vecchia | None":
         return replace(self, neighbors=2 * self.neighbors) if self.neighbors < size - 1 else None
@@ -173,7 +165,7 @@ class Vecchia(Solver):
         self, prior: Prior, plan: Neighbors, rows: PyTree, system_of: SystemOf
     ) -> Array:
         def of_chunks(
-            chunks: tuple[Array, Array], prior: Prior, merged: tuple[Sites, Array]
+            chunks: tuple[Array, Array], sets: Array, prior: Prior, merged: tuple[Sites, Array]
         ) -> Array:
             def one(near: tuple[Sites, Array], numbers: Array) -> System:
                 return System.of(prior, selection.masked(near[0], numbers), near[1], whole=True)
@@ -182,7 +174,7 @@ class Vecchia(Solver):
                 return closed_form.log_density(partial(jax.vmap(one), near, sets), conditionals)
 
             # One entry for each chunk is what `shard_rows` expects.
-            return pad_rows(sums.summed(of_chunk, merged, chunks)[None], len(chunks[0]))
+            return pad_rows(sums.summed(of_chunk, merged, sets, chunks)[None], len(chunks[0]))
 
         def total() -> Array:
             sites, residual = system_of(prior, rows)
@@ -196,10 +188,10 @@ class Vecchia(Solver):
             size = 1 << min(fitting, len(plan.sets)).bit_length() - 1
             multiple = size * len(self.devices or [None])
             length = -(-len(plan.sets) // multiple) * multiple
-            sets, weights = pad_rows(plan.sets, length), pad_rows(plan.weights, length)
-            weights = weights.reshape(-1, size).max(axis=1).astype(residual.dtype)
-            chunks = sets.reshape(len(weights), size, -1), jax.lax.stop_gradient(weights)
-            between = shard_rows(of_chunks, self.devices, chunks, prior, merged)
+            weights = pad_rows(plan.weights, length).reshape(-1, size).max(axis=1)
+            places = jnp.arange(length, dtype=np.int32).reshape(-1, size)
+            chunks = places, jax.lax.stop_gradient(weights.astype(residual.dtype))
+            between = shard_rows(of_chunks, self.devices, chunks, plan.sets, prior, merged)
             return between.sum() + within
 
         return sums.guarded(total)
@@ -209,6 +201,13 @@ class Vecchia(Solver):
             plan[:2] if plan else (None, selection.repeat_offsets(sites.points, sites.valid))
         )
         return Nearby.of(prior, sites, self._count(len(offsets)), sets, offsets)
+
+
+def _sample_first(sets: np.ndarray) -> np.ndarray:
+    """After the leading blocks, an order of which every beginning is an even sample of the rest."""
+    rest = sets[_LEADING * _BLOCK : np.count_nonzero(sets[:, -1])]
+    rest[:] = rest[((np.arange(len(rest)) * _GOLDEN + 0.5) % 1).argsort().argsort()]
+    return sets
 
 
 def _surveyed(prior: Prior, x: Array, valid: Array) -> tuple[Sites, Metric, np.ndarray]:

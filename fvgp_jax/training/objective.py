@@ -125,7 +125,7 @@ class SharedLoss(Loss):
     @cached_property
     def shares(self) -> list[Loss]:
         data, most = self.objective.data, min(cores(), MOST_SHARES)
-        plans = solver_of(self.objective.model).shared_out(on_host(plan_of(data)), most)
+        plans = solver_of(self.objective.model).shared_out(plan_of(data), most)
         return [self.with_data(Prepared.of(data, placed_like(plan, data))) for plan in plans]
 
     def with_gradient(self, point: Array) -> tuple[Array, Array]:
