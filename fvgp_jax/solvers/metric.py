@@ -80,6 +80,12 @@ class View(NamedTuple):
         unit = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
         return np.hstack(unit) / np.radians(self.units[self.angles == 2])
 
+    def finest(self) -> "Metric":
+        """For a `Metric`, that of one view in which points are near only if they are so in all."""
+        units, coded, angles = self.units.min(axis=0), self.coded.any(axis=0), self.angles[0]
+        view = View(units, 0 * units, units, coded, angles, self.shear.mean(axis=0))
+        return Metric(*(part[None] for part in view))
+
     def gaps(self) -> np.ndarray:
         """How far apart two levels are in each column of `places`, (E,); 0 for numbers."""
         added = 2 * np.count_nonzero(self.periods > 0) + 3 * int(self.angles.any())

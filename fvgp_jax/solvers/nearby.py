@@ -1,7 +1,8 @@
 """`Nearby`: the factor of the Vecchia solver, and all that it answers."""
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, replace
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -17,31 +18,27 @@ from fvgp_jax.solvers import conditionals, selection
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.gaussian import jitter, remaining_variance, white_log_density
 from fvgp_jax.solvers.metric import Metric, measured
+from fvgp_jax.solvers.neighbors import NESTED
 from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.repeats import Repeats
-from fvgp_jax.solvers.selection import gathered, map_sets, masked
+from fvgp_jax.solvers.selection import gathered, map_sets, masked, prediction_width
 from fvgp_jax.solvers.strips import System
 from fvgp_jax.solvers.triangular import unwhiten, whiten
 
 T = TypeVar("T")
+_UNPLANNED: Any = None
 
-_LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
 # The allowance for a fit shrinks as 1 / N. Beyond so many sites it needs no more than a sample of
 # the conditionals, and the first few sites of a prediction.
 _SAMPLED_FROM = 2048
 
 
-def prediction_width(count: int) -> int:
-    """How many sites a prediction uses, if a conditional uses `count`."""
-    return count + min(count + _LEAST_EXTRA, _MOST_EXTRA)
-
-
 @pytree
 class Nearby(Factor):
-    """A prediction is exact kriging on near sites. The rest follows from the plan's `sets`.
+    """A prediction is kriging on near `cells`, whose sites are `coarse`. It needs no plan.
 
-    Each of those has a sparse vector u, its row of `innovations`, and for the `merged` sites
-    C⁻¹ = Σ u uᵀ. Without a plan both are None.
+    The rest follows from the plan's `repeats` and `sets`. Each set has a sparse vector u, its row
+    of `innovations`, and for the merged sites C⁻¹ = Σ u uᵀ. Without a plan all three are None.
     """
 
     count: int = field(metadata=STATIC)
@@ -49,38 +46,57 @@ class Nearby(Factor):
     variance: Array
     usable: Array
     metric: Metric
-    repeats: Repeats
-    merged: Sites
-    sets: Array
-    innovations: Array
+    cells: Repeats
+    coarse: Sites
+    repeats: Repeats = _UNPLANNED
+    sets: Array = _UNPLANNED
+    innovations: Array = _UNPLANNED
     simulates: ClassVar[bool] = True
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, count: int, sets: Array | None, offsets: Array) -> "Nearby":
-        variance = prior.variance(sites.points)
-        repeats = Repeats.of(sites, variance, offsets)
-        merged = repeats.merged(sites)
+    def of(prior: Prior, sites: Sites, count: int) -> "Nearby":
+        variance, metric = (
+            prior.variance(sites.points),
+            measured(prior, sites.points, sites.valid)[0],
+        )
+        usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
+        offsets = selection.cell_offsets(prior, sites, metric, count, np.int32(NESTED))
+        cells = Repeats.of(sites, variance, offsets)
+        return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
+
+    def planned(self, prior: Prior, sets: Array, offsets: Array) -> "Nearby":
+        repeats = Repeats.of(self.sites, self.variance, offsets)
+        merged = repeats.merged(self.sites)
 
         def innovation(numbers: Array) -> Array:
             near = masked(gathered(merged, numbers), numbers)
             return conditionals.last_innovation(Cholesky.of(prior, near).upper) * near.valid[-1]
 
-        u = None if sets is None else map_sets(innovation, sites.points.shape[1], sets)
-        usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
-        metric = measured(prior, merged.points, merged.valid)[0]
-        return Nearby(count, sites, variance, usable, metric, repeats, merged, sets, u)  # type: ignore[arg-type]
+        innovations = map_sets(innovation, merged.points.shape[1], sets)
+        return replace(self, repeats=repeats, sets=sets, innovations=innovations)
+
+    def _over_sets(self, add: Callable[[jax.Array, Array, Array], Array], size: int) -> Array:
+        """Add up over the columns of `sets` and `innovations`: whole, they would triple the memory."""
+
+        def step(j: Array, total: jax.Array) -> Array:
+            return add(total, jnp.asarray(self.sets)[:, j], jnp.asarray(self.innovations)[:, j])
+
+        return jax.lax.fori_loop(0, self.count + 1, step, jnp.zeros(size, self.variance.dtype))
 
     def _whitened(self, values: Array) -> Array:
         """u · the sites' means of values, (N,), for each conditional."""
-        return jnp.sum(self.innovations * gathered(self.repeats.pooled(values), self.sets), axis=1)
+        means = self.repeats.pooled(values)
+        return self._over_sets(lambda total, at, u: total + u * gathered(means, at), len(means))
 
-    def _scattered(self, values: Array) -> Array:
-        return jnp.zeros(len(values) + 1, values.dtype).at[self.sets].add(values)[1:]
+    def _scattered(self, term: Callable[[Array], Array]) -> Array:
+        """Σ term(u) over the conditionals, for each row's site, times the row's share in it."""
+        totals = self._over_sets(lambda total, at, u: total.at[at].add(term(u)), len(self.sets) + 1)
+        return self.repeats.spread(totals[1:])
 
     @jit
     def solve(self, prior: Prior, vector: Array) -> Array:
-        between = self._scattered(self.innovations * self._whitened(vector)[:, None])
-        return self.repeats.spread(between) + self.repeats.deviations(vector) / self.repeats.noise
+        between = self._scattered(partial(jnp.multiply, self._whitened(vector)))
+        return between + self.repeats.deviations(vector) / self.repeats.noise
 
     def log_det(self, prior: Prior) -> Array:
         last = self.innovations[:, -1]
@@ -88,8 +104,7 @@ class Nearby(Factor):
 
     def inverse_diagonal(self, prior: Prior) -> Array:
         repeats = self.repeats
-        between = repeats.share * repeats.spread(self._scattered(self.innovations**2))
-        return between + repeats.freedom / repeats.noise
+        return repeats.share * self._scattered(jnp.square) + repeats.freedom / repeats.noise
 
     def absorb(self, residual: Array) -> tuple[Array, Array | None]:
         if self.sets is None:
@@ -103,17 +118,17 @@ class Nearby(Factor):
     def moments(
         self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
     ) -> tuple[Array, Array]:
-        residual = self.repeats.pooled(weights)
+        residual = self.cells.pooled(weights)
 
         def one(numbers: Array, point: Array) -> tuple[Array, Array]:
-            near = masked(gathered(self.merged, numbers), numbers)
+            near = masked(gathered(self.coarse, numbers), numbers)
             return _krige(prior, near, gathered(residual, numbers), point, term)[:2]
 
         return self._at(one, new, self._around(prior, new), new)
 
     def _around(self, prior: Prior, new: Array) -> Array:
         width = min(prediction_width(self.count), len(self.variance))
-        return selection.around(prior, self.merged, self.metric, new, min(self.count, width), width)
+        return selection.around(prior, self.coarse, self.metric, new, min(self.count, width), width)
 
     def _at(self, one: Callable[..., T], new: Array, sets: Array, rows: Array) -> T:
         """`one(its set, its row)` for each of the new points; NaN if that is, or the factor."""
@@ -128,10 +143,11 @@ class Nearby(Factor):
         ∂μ / √v = aᵀ ∂C u and ∂log v = uᵀ ∂C u. The deviations of repeats add to that of the noise.
         """
         repeats, solved = self.repeats, self.solve(prior, weights)
+        merged = repeats.merged(self.sites)
         of_sites = repeats.pooled(weights), x[repeats.source], repeats.pooled(repeats.share)
 
         def one(numbers: Array) -> tuple[Array, Array, Array]:
-            near, (residual, rows, noise_share) = gathered((self.merged, of_sites), numbers)
+            near, (residual, rows, noise_share) = gathered((merged, of_sites), numbers)
             system = System.of(prior, masked(near, numbers), residual, whole=True)
             u, a, z = conditionals.innovation(system)
             slopes = prior.cross_and_slopes(varied, rows, rows, u, noise_share * u)[2]
@@ -150,8 +166,15 @@ class Nearby(Factor):
         relative, within = noise / repeats.noise[:, None], repeats.deviations(weights)
         information += (repeats.freedom[None] * relative.T) @ relative / 2
         stretch += (within * (2 * solved - within / repeats.noise)) @ relative
-        mean = jax.lax.map(self._whitened, trend.T)  # rows of a site have one x, and so one trend
-        return Sensitivity(trend, mean @ mean.T, information, solved @ trend, stretch, None)
+
+        def information_on(column: Array) -> Array:  # most parameters are not the mean's
+            return (
+                jax.lax.cond(column.any(), partial(self.solve, prior), jnp.zeros_like, column)
+                @ trend
+            )
+
+        of_mean = jax.lax.map(information_on, trend.T)
+        return Sensitivity(trend, of_mean, information, solved @ trend, stretch, None)
 
     def moments_and_slopes(
         self,
@@ -164,13 +187,13 @@ class Nearby(Factor):
         term: Prior | None = None,
     ) -> tuple[Array, Array, Array]:
         """With the kriging weights a and w = C⁻¹ r, the mean's slope is ∂k w - aᵀ ∂C w."""
-        repeats, residual = self.repeats, self.repeats.pooled(weights)
-        within = repeats.pooled(repeats.deviations(weights) / repeats.noise)
-        of_sites = x[repeats.source], repeats.pooled(repeats.share), within
+        cells, residual = self.cells, self.cells.pooled(weights)
+        within = cells.pooled(cells.deviations(weights) / cells.noise)
+        of_sites = x[cells.source], cells.pooled(cells.share), within
         first = slice(self.count if len(x) > _SAMPLED_FROM else None)
 
         def one(numbers: Array, row: Array) -> tuple[Array, Array, Array]:
-            near, point = masked(gathered(self.merged, numbers), numbers), prior.points(row[None])
+            near, point = masked(gathered(self.coarse, numbers), numbers), prior.points(row[None])
             *moments, upper, white = _krige(
                 prior, near, gathered(residual, numbers), point[0], term
             )
@@ -198,8 +221,8 @@ class Nearby(Factor):
         unseen = Sites(new, jnp.where(offsets == 0, 0, jnp.inf).astype(new.dtype))
         count, size = min(self.count, len(new)), len(self.variance)
         sequence = selection.in_sequence(prior, unseen, self.metric, count)
-        sites = Sites(*map(jnp.concatenate, zip(self.merged, unseen, strict=True)))
-        residual = jnp.r_[self.repeats.pooled(weights), jnp.zeros_like(new[:, 0])]
+        sites = Sites(*map(jnp.concatenate, zip(self.coarse, unseen, strict=True)))
+        residual = jnp.r_[self.cells.pooled(weights), jnp.zeros_like(new[:, 0])]
         earlier = (
             jnp.zeros((len(new) + 1, count), sequence.dtype)
             .at[sequence[:, -1]]

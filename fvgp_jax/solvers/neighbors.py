@@ -21,6 +21,7 @@ _TIE_BREAK = 1e-6  # of the least gap: the length of the axis along which equal 
 _ONE_SIDED = 0.5  # neighbours are, if their centre is off by this share of their mean distance
 _REACH = 2.5  # of the probes, times the nearest points' distance: it gives the least variance
 _PROBED_UP_TO = 4  # dimensions; in more, all points lie at an edge and probes are too few
+NESTED, GROWTH = 8, 3  # cells around a point; each holds about so many of the next smaller ones
 _NARROW = 0.01  # of the widest dimension: one below this is not probed
 
 
@@ -164,6 +165,27 @@ class _Index:
         """For each point in order, the rows of its nearest predecessors: (points, count)."""
         return self.numbers[_earlier(self.places, self.gaps, count) - 1]
 
+    @cached_property
+    def centres(self) -> np.ndarray:
+        """For each point, the row in the middle of each of the ever larger cells that hold it.
+
+        Every beginning of the order covers the region, so shorter ones are the cells' seeds.
+        """
+        count, cell, found = len(self.places), np.arange(len(self.places)), []
+        numbers = self.places[:, self.gaps == 0].T
+        for _ in range(NESTED):
+            seeds, count = self.places[:count], -(-count // GROWTH)
+            cell = _nearest(_tree(seeds[:count], self.gaps), seeds, 1)[cell, 0]
+            sizes, apart = np.bincount(cell).clip(1), np.zeros(len(cell))
+            for column in numbers:
+                apart += (column - (np.bincount(cell, column) / sizes)[cell]) ** 2
+            least, first = np.full(count, np.inf), np.full(count, len(cell))
+            np.minimum.at(least, cell, apart)
+            tied = np.flatnonzero(apart <= least[cell] * (1 + _TIE_BREAK))
+            np.minimum.at(first, cell[tied], tied)
+            found.append(self.numbers[first[cell]])
+        return np.array(found)
+
     def around(self, new: np.ndarray, nearest: int, count: int) -> np.ndarray:
         """For each new point, the rows of `count` near ones, of which the first are the nearest.
 
@@ -249,3 +271,17 @@ def prediction_sets(
         return np.zeros((len(new), len(metric[0]) * count), np.int32)
     indexes = _indexes_of(points, valid, Metric(*metric))
     return _joined([index.around(new, nearest, count) for index in indexes])
+
+
+@np.errstate(all="ignore")
+def cell_centres(points: np.ndarray, valid: np.ndarray, *metric: Any) -> np.ndarray:
+    """For each row, the centres of its nested cells, (1 + `NESTED`, N); itself if it is masked.
+
+    The smallest cells hold equal points.
+    """
+    offsets, rows = repeat_offsets(points, valid), np.arange(len(valid), dtype=np.int32)
+    centres = np.tile(rows + 1, (1 + NESTED, 1))
+    if valid.any():
+        (index,) = _indexes_of(points, valid & (offsets == 0), Metric(*metric).finest())
+        centres[1:, index.numbers[:-1] - 1] = index.centres
+    return centres[:, rows - offsets]

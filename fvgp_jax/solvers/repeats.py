@@ -16,11 +16,11 @@ from fvgp_jax.solvers.protocol import Sites
 
 
 class Repeats(NamedTuple):
-    """A merged site stands in the row in which it first appears. All are (N,).
+    """A merged site stands in one of its rows. All are (N,).
 
     Attributes:
         site: For each row, that of its site.
-        source: For each site, one of its observed rows.
+        source: For each site, its own row; or if that is masked, an observed one.
         share: A row's weight in the mean of its site; 0 if it is masked.
         noise: A row's floored noise; 1 if it is masked.
     """
@@ -32,10 +32,10 @@ class Repeats(NamedTuple):
 
     @staticmethod
     def of(sites: Sites, variance: Array, offsets: Array) -> "Repeats":
-        """From the prior variance, and how many rows earlier each point first appears."""
+        """From the prior variance, and how many rows earlier each row's site stands."""
         valid, rows = sites.valid, jnp.arange(len(offsets), dtype=offsets.dtype)
         site = rows - offsets
-        source = rows.at[site].max(jnp.where(valid, rows, 0))
+        source = jnp.where(valid, rows, rows.at[site].max(jnp.where(valid, rows, 0)))
         noise = jnp.where(valid, floored_noise(variance, sites.finite_noise), 1)
         unit = jax.lax.stop_gradient(noise)[source[site]]  # so that no slope overflows
         weight = valid / (noise / unit)

@@ -25,6 +25,10 @@ from fvgp_jax.solvers.protocol import Sites
 T = TypeVar("T")
 
 _OFFERED = 3  # candidates of all views together, as a multiple of those that are chosen
+_LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
+# Over a cell, the variances of the function's differences from the centre add up to under this
+# share of the noise. That costs 1% of the error where no cells were needed, and 2% of a band.
+_HIDDEN, _USUAL_COUNT = 0.25, 20
 _TIE_BREAK = 1e-6  # of two sites that tell as much, the first wins, whatever the rounding
 
 
@@ -61,6 +65,39 @@ def _searched(search: Callable[..., Array], shape: tuple[int, ...], *arrays: Arr
 def repeat_offsets(points: Array, valid: Array) -> Array:
     """For each row, how many rows earlier the same point first appears: (N,)."""
     return _searched(neighbors.repeat_offsets, valid.shape, points, valid)
+
+
+def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels: Array) -> Array:
+    """`repeat_offsets` where the points of a cell count as equal to its centre.
+
+    Much noise calls for the average of far more points than `count` neighbours are. So a cell is
+    the largest, of the first `levels`, in which the noise hides the function's change.
+    """
+    shape = 1 + neighbors.NESTED, len(sites.noise)
+    nested = _searched(neighbors.cell_centres, shape, sites.points, sites.valid, *metric)
+    return _hiding(prior, sites, nested, count, levels)
+
+
+@jit(static_argnames="count")
+def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: Array) -> Array:
+    prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
+    variance, rows = prior.variance(points), jnp.arange(len(noise), dtype=nested.dtype)
+    hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact
+    all_are_used = (sites.valid & (nested[0] - 1 == rows)).sum() <= prediction_width(count)
+
+    def grown(level: Array, so_far: Array) -> Array:
+        centres = nested[level + 1] - 1
+        between = jax.vmap(prior.covariance)(points[:, None], points[centres, None])[:, 0, 0]
+        change = abs(variance + variance[centres] - 2 * between) / noise
+        in_cell = jnp.zeros_like(change).at[centres].add(change)[centres]
+        return jnp.where(in_cell < hidden, centres, so_far)
+
+    return rows - jax.lax.fori_loop(0, jnp.where(all_are_used, 0, levels), grown, nested[0] - 1)
+
+
+def prediction_width(count: int) -> int:
+    """How many sites a prediction uses, if a conditional uses `count`."""
+    return count + min(count + _LEAST_EXTRA, _MOST_EXTRA)
 
 
 def _per_view(count: int, metric: Metric) -> int:

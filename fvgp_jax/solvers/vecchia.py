@@ -1,5 +1,6 @@
 """Vecchia's approximation: each site given a few near ones. Time and memory linear in N."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +22,8 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.solvers import closed_form, conditionals, selection, sums
 from fvgp_jax.solvers.metric import Metric, measured
-from fvgp_jax.solvers.nearby import Nearby, prediction_width
+from fvgp_jax.solvers.nearby import Nearby
+from fvgp_jax.solvers.neighbors import GROWTH, NESTED
 from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
 from fvgp_jax.solvers.repeats import Repeats
 from fvgp_jax.solvers.strips import System
@@ -32,17 +34,18 @@ _BLOCK = 512
 # of the mean and of long length scales. A sample of the others places the rest: so many, or one in
 # 48 if that is more, since each step that it saves on the whole costs as much as 48 of its own.
 _LEADING, _SAMPLED, _ONE_IN = 2, 4, 48
+_LEAST_CELLS = 512  # in a likelihood, so that a search can still find a signal that it had lost
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over the unit interval
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
 
 class Neighbors(NamedTuple):
-    """The plan. A site has the number of the row in which it first appears, counted from 1.
+    """The plan. A site has the number of one of its rows, counted from 1.
 
     Attributes:
         sets: For each site, those that it is conditioned on and then itself. 0 stands for none,
             and rows of zeros fill it up to (N, k + 1).
-        offsets: For each row, how many rows earlier its site first appears, (N,).
+        offsets: For each row, how many rows earlier its site stands, (N,).
         weights: How often each set counts in the likelihood, (N,).
     """
 
@@ -88,7 +91,7 @@ class Vecchia(Solver):
 
     def memory(self, size: int) -> tuple[float, float]:
         count = self._count(size)
-        matrices = gradient_memory(prediction_width(count))
+        matrices = gradient_memory(selection.prediction_width(count))
         return 16.0 * size * (count + 1) + matrices, size * (96.0 + 12 * (count + 1))
 
     def check(self, size: int, plan: Any, *, eager: bool) -> None:
@@ -104,7 +107,7 @@ class Vecchia(Solver):
             )
 
     def plan(self, prior: Prior, x: Array, valid: Array) -> Neighbors:
-        (points, noise), metric, _ = _surveyed(prior, x, valid)
+        (points, noise), metric, _ = survey = _surveyed(prior, x, valid)
         size, (x, valid) = len(noise), on_host((x, valid))
         key = [
             np.array(a)
@@ -117,8 +120,9 @@ class Vecchia(Solver):
                 and all(map(np.array_equal, key, known))
             ):
                 return plan
-        # Equal inputs stay equal as the parameters move; equal features may not.
-        offsets = selection.repeat_offsets(x, valid)
+        offsets = self._cell_offsets(prior, valid, *survey)
+        if offsets is None:  # equal inputs stay equal as the parameters move; features may not
+            offsets = selection.repeat_offsets(x, valid)
         rows = np.bincount((np.arange(len(valid)) - offsets)[valid], minlength=size)
         sites = Sites(points, np.where(rows > 0, noise / rows.clip(1), np.inf).astype(noise.dtype))
         sets = selection.in_sequence(prior, sites, metric, self._count(len(valid)))
@@ -127,14 +131,33 @@ class Vecchia(Solver):
         return plan
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> np.ndarray:
-        (points, noise), metric, variances = _surveyed(prior, x, valid)
+        (points, noise), metric, variances = survey = _surveyed(prior, x, valid)
+        offsets = self._cell_offsets(prior, np.asarray(valid), *survey)
+        cells = 0 if offsets is None else np.round(2 * np.log(np.sum(offsets == 0)))
         with np.errstate(all="ignore"):
             cycles = np.ptp(points, axis=0) / metric.periods
             # Among several views, the choice also follows the sizes of the terms and of the noise.
             sizes = np.r_[variances, np.median(noise)] if len(variances) > 1 else np.ones(1)
             shares = np.log(np.maximum(sizes / sizes.sum(), 1e-6))
         parts = metric.units, metric.drifts, metric.shear, np.round(cycles / _PHASE), shares.round()
-        return np.nan_to_num(np.concatenate(parts, axis=None))
+        return np.nan_to_num(np.concatenate((*parts, cells), axis=None))
+
+    def _cell_offsets(
+        self, prior: Prior, valid: np.ndarray, sites: Sites, metric: Metric, variances: Array
+    ) -> np.ndarray | None:
+        """Where noise drowns the signal, a few neighbours say nothing of the length scales. Then
+        near rows merge until the two are about equal. Else None.
+        """
+        with np.errstate(all="ignore"):
+            rows = np.fmin(np.median(sites.noise) / variances.sum(), valid.sum() / _LEAST_CELLS)
+        if not rows >= GROWTH:
+            return None
+        levels = np.int32(min(math.log(rows, GROWTH), NESTED))
+        sites = sites._replace(
+            noise=np.where(pad_rows(valid, len(sites.noise)), sites.noise, np.inf)
+        )
+        offsets = selection.cell_offsets(prior, sites, metric, self._count(len(valid)), levels)
+        return np.asarray(offsets)[: len(valid)]
 
     def thinned(self, plan: Neighbors, x: Array) -> tuple[Neighbors, int]:
         """The leading conditionals, and a sample of the rest that is weighted to stand for all.
@@ -197,10 +220,8 @@ class Vecchia(Solver):
         return sums.guarded(total)
 
     def factor(self, prior: Prior, plan: Neighbors | None, sites: Sites) -> Nearby:
-        sets, offsets = (
-            plan[:2] if plan else (None, selection.repeat_offsets(sites.points, sites.valid))
-        )
-        return Nearby.of(prior, sites, self._count(len(offsets)), sets, offsets)
+        factor = Nearby.of(prior, sites, self._count(len(sites.noise)))
+        return factor.planned(prior, plan.sets, plan.offsets) if plan else factor
 
 
 def _sample_first(sets: np.ndarray) -> np.ndarray:

@@ -207,6 +207,41 @@ def excess_variance(model, params, x, new, covariance):
     return np.mean(got / least) - 1
 
 
+@pytest.mark.parametrize("lengthscale, noise", [(1.0, 1.0), (0.3, 30.0), (0.1, 1.0)])
+def test_a_prediction_under_much_noise_averages_enough_points(lengthscale, noise):
+    x, new = oracles.problem(2000)[0], oracles.problem(16, seed=1)[0]
+    params = PARAMS | {"lengthscale": np.full(2, lengthscale), "noise_variance": noise, "mean": 0.0}
+    weights, variance = weights_and_variance(params, x, new)
+    matrix, cross = oracles.noisy_covariance(params, x), oracles.matern32(new, x, params)
+    error = params["variance"] + (weights * (weights @ matrix - 2 * cross)).sum(axis=1)
+    least = params["variance"] - (cross * linalg.solve(matrix, cross.T, assume_a="pos").T).sum(1)
+    assert np.mean(error / least) ** 0.5 < 1.05
+    assert np.mean(variance / error) ** 0.5 == pytest.approx(1, abs=0.03)
+
+
+@jax.jit
+def weights_and_variance(params, x, new):
+    def predicted(y):
+        return fv.predict(fv.condition(fv.Model(solver=fv.Vecchia()), params, fv.Data(x, y)), new)
+
+    return jax.jacrev(predicted, has_aux=True)(0 * x[:, 0])
+
+
+def test_a_weak_signal_is_found_in_any_order_of_the_rows():
+    rng, x, new = np.random.default_rng(0), grid(150), grid(9)
+    y, model = (
+        np.sin(7 * x).sum(axis=1) + 6 * rng.normal(size=len(x)),
+        fv.Model(solver=fv.Vecchia()),
+    )
+    answers = []
+    for order in (np.arange(len(x)), rng.permutation(len(x))):
+        data = fv.Data(x[order], y[order])
+        answers.append(fv.predict(fv.condition(model, fv.fit(model, data), data), new))
+    errors = answers[0].mean - np.sin(7 * new).sum(axis=1)
+    assert errors.std() < 0.4 and np.mean(errors**2 / answers[0].variance) < 1.3
+    assert_close(np.array(answers[1]), np.array(answers[0]), 1e-4)
+
+
 def test_a_forecast_finds_the_earlier_days_and_weeks():
     kernel = fv.kernels.Sum(
         level=fv.kernels.matern32, day=fv.kernels.periodic, week=fv.kernels.periodic
@@ -294,9 +329,9 @@ def test_draws_need_no_matrix_of_the_points():
 
 def test_summary_says_when_more_neighbours_would_matter():
     rng, x = np.random.default_rng(0), oracles.problem(600)[0]
-    for frequency, noise, matters in ((2, 1, True), (25, 0.05, False)):
-        y = np.sin(frequency * x).sum(axis=1) + noise * rng.normal(size=600)
-        model = fv.Model(fv.kernels.exponential, solver=fv.Vecchia(10))
+    y = np.sin(25 * x).sum(axis=1) + 0.05 * rng.normal(size=600)
+    for kernel, matters in (fv.kernels.squared_exponential, True), (fv.kernels.exponential, False):
+        model = fv.Model(kernel, solver=fv.Vecchia(10))
         report = fv.summary(model, fv.fit(model, fv.Data(x, y)), fv.Data(x, y))
         assert ("Vecchia(neighbors=20) would move" in repr(report)) == matters
 
