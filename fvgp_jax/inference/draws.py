@@ -75,7 +75,9 @@ def _simulated(prior: Prior, state: State, x: Array, key: Array, white: Array) -
         loadings = allowance.moments(prior, factor, weights, x)[2]
         errors = _normal(jax.random.fold_in(key, 1), loadings.shape[1], white.shape[1], x.dtype)
         draws, white = draws + loadings @ errors, allowance.inflation**0.5 * white
-    return (draws + factor.simulate(prior, weights, prior.points(x), white)).T
+    return (
+        draws + factor.simulate(prior, weights, prior.points(x), white, jax.random.fold_in(key, 2))
+    ).T
 
 
 def predict_averaged(

@@ -165,13 +165,14 @@ def _conditioned(
     snapshot = checked.snapshot(params, data.x)
     spread = _checked_spread(spread, params)
     post = Posterior(model, params, data, spread, planned_at if spread else None)
-    prior, rows = posed(snapshot, params, _for_allowance(post, snapshot))
+    prior, rows = posed(snapshot, params, _for_predictions(post, snapshot))
     return _holding(post, snapshot, prior, rows, state_of(prior, rows))
 
 
-def _for_allowance(post: Posterior, snapshot: Model) -> Data:
-    """The data, with a plan if the allowance needs one: the fit's own, which a solver remembers."""
-    if not post.prior_spread:
+def _for_predictions(post: Posterior, snapshot: Model) -> Data:
+    """The data, with a plan if one is of use: the fit's own, which a solver remembers."""
+    helps = is_eager() and solver_of(snapshot).predicts_with_plan(snapshot, post.data.x.shape[1])
+    if not (post.prior_spread or helps):
         return post.data
     leaves, structure = jax.tree.flatten(post.params)
     return prepared(snapshot, jax.tree.unflatten(structure, post.planned_at or leaves), post.data)
@@ -239,7 +240,7 @@ def extended(
     snapshot = check_problem(snapshot or model, data)
     now = post.current()
     longer = Posterior(model, params, data, now.prior_spread, now.planned_at)
-    prior, rows = posed(snapshot, params, _for_allowance(longer, snapshot), factor)
+    prior, rows = posed(snapshot, params, _for_predictions(longer, snapshot), factor)
     if snapshot.solver != post.snapshot.solver:  # the data has grown into another default solver
         return _holding(longer, snapshot, prior, rows, state_of(prior, rows))
     length = max(len(rows.y), len(factor.sites.noise))

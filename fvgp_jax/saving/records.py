@@ -24,9 +24,10 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
 from fvgp_jax.solvers import Exact, Inducing, StateSpace, Vecchia
+from fvgp_jax.solvers.composite import Neighbors
+from fvgp_jax.solvers.groups import Groups
 from fvgp_jax.solvers.inducing import Chosen
 from fvgp_jax.solvers.prepared import Prepared, plan_of
-from fvgp_jax.solvers.vecchia import Neighbors
 from fvgp_jax.training import Fit, Samples
 
 
@@ -63,11 +64,13 @@ def _data(
     neighbors: Any,
     repeats: Any = None,
     plan: Any = None,
+    groups: Any = None,
 ) -> Data:
     if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
         raise ValueError("the arrays of its data have unlike lengths")
     if neighbors is not None:  # older plans merged no repeats
-        plan = Neighbors.of(neighbors, np.zeros(y.shape, np.int32) if repeats is None else repeats)
+        offsets = np.zeros(y.shape, np.int32) if repeats is None else repeats
+        plan = Neighbors.of(neighbors, offsets, groups)
     return read_only(Prepared.of(Data.tree_unflatten(schema, (x, y, noise_variance, valid)), plan))
 
 
@@ -85,7 +88,7 @@ def _data_fields(data: Data) -> dict[str, Any]:
     fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
     if isinstance(plan_of(data), Chosen):
         fields["plan"] = plan_of(data)
-    names = {"neighbors": "sets", "repeats": "offsets"}
+    names = {"neighbors": "sets", "repeats": "offsets", "groups": "groups"}
     return fields | {saved: getattr(plan_of(data), name, None) for saved, name in names.items()}
 
 
@@ -112,6 +115,7 @@ RECORDS = {
     "Chosen": _plain(Chosen, "points ranks stride"),
     "StateSpace": _plain(StateSpace, "harmonics"),
     "Vecchia": _plain(Vecchia, "neighbors"),
+    "Groups": _plain(Groups, "columns sizes width numbers"),
     "Model": _plain(Model, "kernel mean noise features solver"),
     "Schema": Record(
         Schema,

@@ -82,8 +82,8 @@ class View(NamedTuple):
 
     def finest(self) -> "Metric":
         """For a `Metric`, that of one view in which points are near only if they are so in all."""
-        units, coded, angles = self.units.min(axis=0), self.coded.any(axis=0), self.angles[0]
-        view = View(units, 0 * units, units, coded, angles, self.shear.mean(axis=0))
+        units, coded = self.units.min(axis=0), self.coded.any(axis=0)
+        view: Any = units, 0 * units, units, coded, self.angles[0], self.shear.mean(axis=0)
         return Metric(*(part[None] for part in view))
 
     def gaps(self) -> np.ndarray:

@@ -15,10 +15,11 @@ from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers import conditionals, selection
+from fvgp_jax.solvers.chain import Chain
 from fvgp_jax.solvers.cholesky import Cholesky
+from fvgp_jax.solvers.composite import Neighbors, innovation
 from fvgp_jax.solvers.gaussian import jitter, remaining_variance, white_log_density
 from fvgp_jax.solvers.metric import Metric, measured
-from fvgp_jax.solvers.neighbors import NESTED
 from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.repeats import Repeats
 from fvgp_jax.solvers.selection import gathered, map_sets, masked, prediction_width
@@ -60,23 +61,22 @@ class Nearby(Factor):
             measured(prior, sites.points, sites.valid)[0],
         )
         usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
-        offsets = selection.cell_offsets(prior, sites, metric, count, np.int32(NESTED))
+        offsets = selection.cell_offsets(prior, sites, metric, count)
         cells = Repeats.of(sites, variance, offsets)
         return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
 
-    def planned(self, prior: Prior, sets: Array, offsets: Array) -> "Nearby":
-        repeats = Repeats.of(self.sites, self.variance, offsets)
+    def planned(self, prior: Prior, plan: Neighbors) -> "Nearby":
+        repeats = Repeats.of(self.sites, self.variance, plan.offsets)
         merged = repeats.merged(self.sites)
 
-        def innovation(numbers: Array) -> Array:
-            near = masked(gathered(merged, numbers), numbers)
-            return conditionals.last_innovation(Cholesky.of(prior, near).upper) * near.valid[-1]
+        def one(numbers: Array) -> Array:
+            return innovation(prior, gathered(merged, numbers), numbers)
 
-        innovations = map_sets(innovation, merged.points.shape[1], sets)
-        return replace(self, repeats=repeats, sets=sets, innovations=innovations)
+        innovations = map_sets(one, merged.points.shape[1], plan.sets)
+        return replace(self, repeats=repeats, sets=plan.sets, innovations=innovations)
 
     def _over_sets(self, add: Callable[[jax.Array, Array, Array], Array], size: int) -> Array:
-        """Add up over the columns of `sets` and `innovations`: whole, they would triple the memory."""
+        """A sum over the columns of `sets` and `innovations`, so that neither is copied."""
 
         def step(j: Array, total: jax.Array) -> Array:
             return add(total, jnp.asarray(self.sets)[:, j], jnp.asarray(self.innovations)[:, j])
@@ -94,9 +94,20 @@ class Nearby(Factor):
         return self.repeats.spread(totals[1:])
 
     @jit
-    def solve(self, prior: Prior, vector: Array) -> Array:
+    def solved(self, vector: Array) -> Array:
         between = self._scattered(partial(jnp.multiply, self._whitened(vector)))
         return between + self.repeats.deviations(vector) / self.repeats.noise
+
+    def solve(self, prior: Prior, vector: Array) -> Array:
+        return self.solved(vector)
+
+    def solved_columns(self, columns: Array, then: Callable[[Array], Array]) -> Array:
+        """`then(C⁻¹ column)` for each of the columns, (N, Q), of which most are zero."""
+
+        def one(column: Array) -> Array:
+            return then(jax.lax.cond(column.any(), self.solved, jnp.zeros_like, column))
+
+        return jax.lax.map(one, columns.T)
 
     def log_det(self, prior: Prior) -> Array:
         last = self.innovations[:, -1]
@@ -126,6 +137,17 @@ class Nearby(Factor):
 
         return self._at(one, new, self._around(prior, new), new)
 
+    def kriged(
+        self, prior: Prior, use: Callable[[Array, Array], Array], new: Array, term: Prior
+    ) -> Array:
+        """`use(the weights in its mean, the numbers of their cells)` for each of the new points."""
+
+        def one(numbers: Array, point: Array) -> Array:
+            near = masked(gathered(self.coarse, numbers), numbers)
+            return use(_weighted(prior, near, point, term)[0], numbers)
+
+        return self._at(one, new, self._around(prior, new), new)
+
     def _around(self, prior: Prior, new: Array) -> Array:
         width = min(prediction_width(self.count), len(self.variance))
         return selection.around(prior, self.coarse, self.metric, new, min(self.count, width), width)
@@ -142,7 +164,7 @@ class Nearby(Factor):
         With its innovation u and the others' weights a, a change of the covariance gives
         ∂μ / √v = aᵀ ∂C u and ∂log v = uᵀ ∂C u. The deviations of repeats add to that of the noise.
         """
-        repeats, solved = self.repeats, self.solve(prior, weights)
+        repeats, solved = self.repeats, self.solved(weights)
         merged = repeats.merged(self.sites)
         of_sites = repeats.pooled(weights), x[repeats.source], repeats.pooled(repeats.share)
 
@@ -166,14 +188,7 @@ class Nearby(Factor):
         relative, within = noise / repeats.noise[:, None], repeats.deviations(weights)
         information += (repeats.freedom[None] * relative.T) @ relative / 2
         stretch += (within * (2 * solved - within / repeats.noise)) @ relative
-
-        def information_on(column: Array) -> Array:  # most parameters are not the mean's
-            return (
-                jax.lax.cond(column.any(), partial(self.solve, prior), jnp.zeros_like, column)
-                @ trend
-            )
-
-        of_mean = jax.lax.map(information_on, trend.T)
+        of_mean = self.solved_columns(trend, partial(jnp.matmul, trend.T))
         return Sensitivity(trend, of_mean, information, solved @ trend, stretch, None)
 
     def moments_and_slopes(
@@ -209,20 +224,16 @@ class Nearby(Factor):
         points = prior.points(new)
         return self._at(one, points, self._around(prior, points), new)
 
-    def _chain(
-        self, prior: Prior, weights: Array, new: Array
-    ) -> tuple[Array, Array, Callable[[Array], Array]]:
+    def chain(self, prior: Prior, residuals: Callable[[Array], Array], new: Array) -> Chain:
         """The new points in sequence, each given the data around it and a few of those before it.
 
-        That is f = shift + B f + √variance z. Returns shift and variance, (M,), and the function
-        that multiplies an array, (M, S), by (I - B)⁻¹. Equal points get equal values.
+        `residuals` takes the numbers of some cells, (width,), and returns (width, S).
         """
         offsets = selection.repeat_offsets(new, jnp.ones(len(new), bool))
-        unseen = Sites(new, jnp.where(offsets == 0, 0, jnp.inf).astype(new.dtype))
+        unseen = Sites(new, selection.noise_free(offsets == 0, new.dtype))
         count, size = min(self.count, len(new)), len(self.variance)
         sequence = selection.in_sequence(prior, unseen, self.metric, count)
         sites = Sites(*map(jnp.concatenate, zip(self.coarse, unseen, strict=True)))
-        residual = jnp.r_[self.cells.pooled(weights), jnp.zeros_like(new[:, 0])]
         earlier = (
             jnp.zeros((len(new) + 1, count), sequence.dtype)
             .at[sequence[:, -1]]
@@ -231,31 +242,18 @@ class Nearby(Factor):
         sets = jnp.hstack([self._around(prior, new), jnp.where(earlier > 0, earlier + size, 0)])
 
         def one(numbers: Array, point: Array) -> tuple[Array, Array, Array]:
-            near = masked(gathered(sites, numbers), numbers)
-            shift, variance, upper, white = _krige(prior, near, gathered(residual, numbers), point)
-            return shift, variance, unwhiten(upper[-count:, -count:], white[0, -count:])
+            weights, variance = _weighted(prior, masked(gathered(sites, numbers), numbers), point)
+            return weights[:-count] @ residuals(numbers[:-count]), variance, weights[-count:]
 
         shift, variance, links = self._at(one, new, sets, new)
+        return Chain(shift, variance, sequence, links, offsets)
 
-        def propagated(values: Array) -> Array:
-            def step(values: jax.Array, row: Any) -> tuple[jax.Array, None]:
-                numbers, link = row
-                return values.at[numbers[-1]].add(link @ values[numbers[:-1]]), None
-
-            rows = sequence, jnp.pad(links, ((1, 0), (0, 0)))[sequence[:, -1]]
-            values = jax.lax.scan(step, jnp.pad(values, ((1, 0), (0, 0))), rows)[0]
-            return values[jnp.arange(len(new)) + 1 - offsets]
-
-        return shift, variance, propagated
-
-    def simulate(self, prior: Prior, weights: Array, new: Array, white: Array) -> Array:
-        shift, variance, propagated = self._chain(prior, weights, new)
-        return propagated(shift[:, None] + jnp.sqrt(variance)[:, None] * white)
+    def simulate(self, prior: Prior, weights: Array, new: Array, white: Array, key: Array) -> Array:
+        residuals = partial(gathered, self.cells.pooled(weights)[:, None])
+        return self.chain(prior, residuals, new).draws(white)
 
     def covariance(self, prior: Prior, new: Array) -> Array:
-        _, variance, propagated = self._chain(prior, jnp.zeros_like(self.variance), new)
-        matrix = propagated(propagated(jnp.diag(variance)).T)
-        return (matrix + matrix.T) / 2
+        return self.chain(prior, lambda numbers: 0 * numbers[:, None], new).covariance()
 
     def colour(self, white: Array) -> Array:
         raise NotImplementedError("Drawing from the prior needs the exact solver, not Vecchia.")
@@ -269,6 +267,14 @@ def _krige(
     cross, variance = (term or prior).cross(point[None], near.points)
     white = whiten(upper, jnp.where(near.valid[None], jnp.stack([cross[0], residual]), 0))
     return white[0] @ white[1], remaining_variance(variance[0], white[0] @ white[0]), upper, white
+
+
+def _weighted(
+    prior: Prior, near: Sites, point: Array, term: Prior | None = None
+) -> tuple[Array, Array]:
+    """At one point, the sites' weights in its mean; and its variance."""
+    _, variance, upper, white = _krige(prior, near, jnp.zeros_like(near.noise), point, term)
+    return unwhiten(upper, white[0]), variance
 
 
 def _sample(sets: Array) -> tuple[Array, Array]:

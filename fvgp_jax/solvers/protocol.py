@@ -138,10 +138,10 @@ class Factor(abc.ABC):
     def covariance(self, prior: Prior, new: Array) -> Array:
         """The posterior covariance, (M, M)."""
 
-    def simulate(self, prior: Prior, weights: Array, new: Array, white: Array) -> Array:
+    def simulate(self, prior: Prior, weights: Any, new: Array, white: Array, key: Array) -> Array:
         """Joint draws less the prior mean, (M, S), from as many standard normal values.
 
-        For a factor that needs no `covariance` for them.
+        For a factor that needs no `covariance` for them. The key is for any further values.
         """
         raise NotImplementedError
 
@@ -207,6 +207,10 @@ class Solver(abc.ABC):
     def plan(self, prior: Prior, x: Array, valid: Array) -> Plan | None:
         """The host's work for inputs x, (N, D). `moments` must do without it."""
         return None
+
+    def predicts_with_plan(self, model: Any, width: int) -> bool:
+        """Whether, for inputs of so many columns, a plan may make `moments` better."""
+        return False
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> Any:
         """A quick array that is equal for two priors if the plan of one serves the other."""

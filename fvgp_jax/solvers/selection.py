@@ -42,6 +42,11 @@ def masked(sites: Sites, numbers: Array) -> Sites:
     return sites._replace(noise=jnp.where(numbers > 0, sites.noise, jnp.inf))
 
 
+def noise_free(valid: Array, dtype: Any) -> Array:
+    """The noise of sites whose value is known: above 0, which a kernel's variance may not be."""
+    return jnp.where(valid, np.finfo(dtype).tiny, jnp.inf).astype(dtype)
+
+
 def chunk_size(count: int, width: int, columns: int) -> int:
     """Sets of `width` sites to take at once: their matrices, or their inputs, fit the cache."""
     return min(max(CACHED_ENTRIES // (width * max(width, columns // 8)), 1), count)
@@ -67,7 +72,9 @@ def repeat_offsets(points: Array, valid: Array) -> Array:
     return _searched(neighbors.repeat_offsets, valid.shape, points, valid)
 
 
-def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels: Array) -> Array:
+def cell_offsets(
+    prior: Prior, sites: Sites, metric: Metric, count: int, levels: int = neighbors.NESTED
+) -> Array:
     """`repeat_offsets` where the points of a cell count as equal to its centre.
 
     Much noise calls for the average of far more points than `count` neighbours are. So a cell is
@@ -79,7 +86,7 @@ def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels:
 
 
 @jit(static_argnames="count")
-def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: Array) -> Array:
+def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: int) -> Array:
     prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
     variance, rows = prior.variance(points), jnp.arange(len(noise), dtype=nested.dtype)
     hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact

@@ -4,7 +4,6 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
-from fvgp_jax._base.devices import as_devices, require_in_mesh, shard_rows
+from fvgp_jax._base.devices import as_devices, require_in_mesh
 from fvgp_jax._base.limits import gradient_memory, require_memory
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.precision import jit
@@ -20,16 +19,15 @@ from fvgp_jax._base.pytrees import read_only
 from fvgp_jax.data.inputs import require_count
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
-from fvgp_jax.solvers import closed_form, conditionals, selection, sums
+from fvgp_jax.solvers import composite, effects, selection, sums
+from fvgp_jax.solvers.composite import BLOCK, Neighbors
+from fvgp_jax.solvers.effects import Grouped
+from fvgp_jax.solvers.groups import Groups, partial_views
 from fvgp_jax.solvers.metric import Metric, measured
 from fvgp_jax.solvers.nearby import Nearby
 from fvgp_jax.solvers.neighbors import GROWTH, NESTED
-from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
-from fvgp_jax.solvers.repeats import Repeats
-from fvgp_jax.solvers.strips import System
+from fvgp_jax.solvers.protocol import Factor, Sites, Solver, SystemOf
 
-# Conditionals are weighted in blocks of this many, which every size of chunk divides.
-_BLOCK = 512
 # The blocks of a first search. The leading ones span the region, and hold most of what the data say
 # of the mean and of long length scales. A sample of the others places the rest: so many, or one in
 # 48 if that is more, since each step that it saves on the whole costs as much as 48 of its own.
@@ -39,26 +37,16 @@ _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over the unit int
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
 
-class Neighbors(NamedTuple):
-    """The plan. A site has the number of one of its rows, counted from 1.
-
-    Attributes:
-        sets: For each site, those that it is conditioned on and then itself. 0 stands for none,
-            and rows of zeros fill it up to (N, k + 1).
-        offsets: For each row, how many rows earlier its site stands, (N,).
-        weights: How often each set counts in the likelihood, (N,).
+class _Survey(NamedTuple):
+    """The groups; the rest of the kernel, its padded sites with the model's noise, and what is
+    `measured` of it.
     """
 
-    sets: Array
-    offsets: Array
-    weights: Array
-
-    @staticmethod
-    def of(sets: Array, offsets: Array) -> "Neighbors":
-        return Neighbors(sets, offsets, (sets[..., -1] > 0).astype(np.float32))
-
-    def padded(self, size: int) -> "Neighbors":
-        return Neighbors(*(pad_rows(part, size) for part in self))
+    groups: Groups | None
+    rest: Prior
+    sites: Sites
+    metric: Metric
+    variances: np.ndarray
 
 
 # The latest plan, and all that it followed from: conditioning on a fit asks for it again.
@@ -107,7 +95,8 @@ class Vecchia(Solver):
             )
 
     def plan(self, prior: Prior, x: Array, valid: Array) -> Neighbors:
-        (points, noise), metric, _ = survey = _surveyed(prior, x, valid)
+        survey = _surveyed(prior, x, valid)
+        (points, noise), metric, groups = survey.sites, survey.metric, survey.groups
         size, (x, valid) = len(noise), on_host((x, valid))
         key = [
             np.array(a)
@@ -120,19 +109,22 @@ class Vecchia(Solver):
                 and all(map(np.array_equal, key, known))
             ):
                 return plan
-        offsets = self._cell_offsets(prior, valid, *survey)
+        offsets = self._cell_offsets(survey, valid)
         if offsets is None:  # equal inputs stay equal as the parameters move; features may not
             offsets = selection.repeat_offsets(x, valid)
         rows = np.bincount((np.arange(len(valid)) - offsets)[valid], minlength=size)
         sites = Sites(points, np.where(rows > 0, noise / rows.clip(1), np.inf).astype(noise.dtype))
-        sets = selection.in_sequence(prior, sites, metric, self._count(len(valid)))
-        plan = read_only(Neighbors.of(_sample_first(np.array(sets[: len(valid)])), offsets))
+        sets = selection.in_sequence(survey.rest, sites, metric, self._count(len(valid)))
+        plan = read_only(Neighbors.of(_sample_first(np.array(sets[: len(valid)])), offsets, groups))
         _latest.append((prior.model, key, plan))
         return plan
 
+    def predicts_with_plan(self, model: Model, width: int) -> bool:
+        return bool(partial_views(model, width))
+
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> np.ndarray:
-        (points, noise), metric, variances = survey = _surveyed(prior, x, valid)
-        offsets = self._cell_offsets(prior, np.asarray(valid), *survey)
+        _, _, (points, noise), metric, variances = survey = _surveyed(prior, x, valid)
+        offsets = self._cell_offsets(survey, on_host(valid))
         cells = 0 if offsets is None else np.round(2 * np.log(np.sum(offsets == 0)))
         with np.errstate(all="ignore"):
             cycles = np.ptp(points, axis=0) / metric.periods
@@ -142,17 +134,16 @@ class Vecchia(Solver):
         parts = metric.units, metric.drifts, metric.shear, np.round(cycles / _PHASE), shares.round()
         return np.nan_to_num(np.concatenate((*parts, cells), axis=None))
 
-    def _cell_offsets(
-        self, prior: Prior, valid: np.ndarray, sites: Sites, metric: Metric, variances: Array
-    ) -> np.ndarray | None:
+    def _cell_offsets(self, survey: _Survey, valid: Array) -> Array | None:
         """Where noise drowns the signal, a few neighbours say nothing of the length scales. Then
         near rows merge until the two are about equal. Else None.
         """
+        groups, prior, sites, metric, variances = survey
         with np.errstate(all="ignore"):
             rows = np.fmin(np.median(sites.noise) / variances.sum(), valid.sum() / _LEAST_CELLS)
-        if not rows >= GROWTH:
+        if groups or not rows >= GROWTH:
             return None
-        levels = np.int32(min(math.log(rows, GROWTH), NESTED))
+        levels = int(min(math.log(rows, GROWTH), NESTED))
         sites = sites._replace(
             noise=np.where(pad_rows(valid, len(sites.noise)), sites.noise, np.inf)
         )
@@ -164,7 +155,7 @@ class Vecchia(Solver):
 
         Only the weights differ, so nothing is copied or compiled: chunks without any are skipped.
         """
-        first, count = _LEADING * _BLOCK, max(_SAMPLED, len(x) // _ONE_IN // _BLOCK) * _BLOCK
+        first, count = _LEADING * BLOCK, max(_SAMPLED, len(x) // _ONE_IN // BLOCK) * BLOCK
         stands_for = (np.count_nonzero(np.asarray(plan.weights)) - first) / count
         if stands_for < 2:
             return plan, 1
@@ -173,11 +164,11 @@ class Vecchia(Solver):
 
     def shared_out(self, plan: Neighbors, most: int) -> list[Neighbors]:
         """Blocks are dealt out in turn. Without repeats, the parts skip the merging too."""
-        count = min(most, len(plan.sets) // (2 * _BLOCK))
-        if count == 0 or self.devices:
+        count = min(most, len(plan.sets) // (2 * BLOCK))
+        if count == 0 or self.devices or plan.groups:
             return [plan]
-        offsets, weights = on_host(plan[1:])
-        owner = np.arange(len(weights)) // _BLOCK % count
+        offsets, weights = on_host((plan.offsets, plan.weights))
+        owner = np.arange(len(weights)) // BLOCK % count
         repeats: Any = plan.offsets if offsets.any() else None
         return [Neighbors(plan.sets, repeats, count * weights * (owner == i)) for i in range(count)]
 
@@ -187,60 +178,37 @@ class Vecchia(Solver):
     def log_density(
         self, prior: Prior, plan: Neighbors, rows: PyTree, system_of: SystemOf
     ) -> Array:
-        def of_chunks(
-            chunks: tuple[Array, Array], sets: Array, prior: Prior, merged: tuple[Sites, Array]
-        ) -> Array:
-            def one(near: tuple[Sites, Array], numbers: Array) -> System:
-                return System.of(prior, selection.masked(near[0], numbers), near[1], whole=True)
+        of: Any = composite.log_density if plan.groups is None else effects.log_density
+        return sums.guarded(lambda: of(prior, plan, *system_of(prior, rows), self.devices))
 
-            def of_chunk(near: tuple[Sites, Array], sets: Array) -> Array:
-                return closed_form.log_density(partial(jax.vmap(one), near, sets), conditionals)
-
-            # One entry for each chunk is what `shard_rows` expects.
-            return pad_rows(sums.summed(of_chunk, merged, sets, chunks)[None], len(chunks[0]))
-
-        def total() -> Array:
-            sites, residual = system_of(prior, rows)
-            merged = sites, residual
-            within: Array | float = 0.0
-            if plan.offsets is not None:
-                repeats = Repeats.of(sites, prior.variance(sites.points), plan.offsets)
-                merged = repeats.merged(sites), repeats.pooled(residual)
-                within = repeats.log_density(residual).sum()
-            fitting = selection.chunk_size(_BLOCK, plan.sets.shape[1], sites.points.shape[1])
-            size = 1 << min(fitting, len(plan.sets)).bit_length() - 1
-            multiple = size * len(self.devices or [None])
-            length = -(-len(plan.sets) // multiple) * multiple
-            weights = pad_rows(plan.weights, length).reshape(-1, size).max(axis=1)
-            places = jnp.arange(length, dtype=np.int32).reshape(-1, size)
-            chunks = places, jax.lax.stop_gradient(weights.astype(residual.dtype))
-            between = shard_rows(of_chunks, self.devices, chunks, plan.sets, prior, merged)
-            return between.sum() + within
-
-        return sums.guarded(total)
-
-    def factor(self, prior: Prior, plan: Neighbors | None, sites: Sites) -> Nearby:
-        factor = Nearby.of(prior, sites, self._count(len(sites.noise)))
-        return factor.planned(prior, plan.sets, plan.offsets) if plan else factor
+    def factor(self, prior: Prior, plan: Neighbors | None, sites: Sites) -> Factor:
+        count = self._count(len(sites.noise))
+        if plan is None:
+            return Nearby.of(prior, sites, count)
+        if plan.groups is None:
+            return Nearby.of(prior, sites, count).planned(prior, plan)
+        return Grouped.of(prior, plan, sites, count)
 
 
 def _sample_first(sets: np.ndarray) -> np.ndarray:
     """After the leading blocks, an order of which every beginning is an even sample of the rest."""
-    rest = sets[_LEADING * _BLOCK : np.count_nonzero(sets[:, -1])]
+    rest = sets[_LEADING * BLOCK : np.count_nonzero(sets[:, -1])]
     rest[:] = rest[((np.arange(len(rest)) * _GOLDEN + 0.5) % 1).argsort().argsort()]
     return sets
 
 
-def _surveyed(prior: Prior, x: Array, valid: Array) -> tuple[Sites, Metric, np.ndarray]:
-    """On the host: the padded points with the model's noise, and what is `measured`."""
+def _surveyed(prior: Prior, x: Array, valid: Array) -> _Survey:
     size = capacity(len(x)) if is_rowwise(prior.model) else len(x)
-    traced = is_traced(prior, x, valid)
-    if traced or is_traced(found := _survey(prior, pad_rows(x, size), pad_rows(valid, size))):
-        raise TypeError(
-            "The Vecchia solver searches for neighbours on the host, which it cannot do under "
-            "jit, vmap or grad. Call data = prepare(model, params, data) outside them."
-        )
-    return on_host(found)
+    if not is_traced(prior, x, valid):
+        groups = Groups.of(prior.model, np.asarray(x), np.asarray(valid))
+        rest = groups.split(prior)[-1] if groups else prior
+        found = _survey(rest, pad_rows(x, size), pad_rows(valid, size))
+        if not is_traced(found):  # as it is if a function closes over a tracer
+            return _Survey(groups, rest, *on_host(found))
+    raise TypeError(
+        "The Vecchia solver searches for neighbours on the host, which it cannot do under "
+        "jit, vmap or grad. Call data = prepare(model, params, data) outside them."
+    )
 
 
 @jit
