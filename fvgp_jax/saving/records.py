@@ -112,7 +112,7 @@ RECORDS = {
     "noise.PerOutput": _plain(noise.PerOutput, "outputs"),
     "Exact": _plain(Exact, "max_points"),
     "Inducing": _plain(Inducing, "points"),
-    "Chosen": _plain(Chosen, "points ranks stride"),
+    "Chosen": _plain(Chosen, "points ranks order size sample_size"),
     "StateSpace": _plain(StateSpace, "harmonics"),
     "Vecchia": _plain(Vecchia, "neighbors"),
     "Groups": _plain(Groups, "columns sizes width numbers"),

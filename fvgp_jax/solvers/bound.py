@@ -26,6 +26,18 @@ from fvgp_jax.solvers.triangular import inverse, with_diagonal
 _LOG_TAU = math.log(2 * math.pi)
 
 
+class Subset(NamedTuple):
+    """The rows that the bound takes: the first `size` in an `order` of all of them, (N,)."""
+
+    order: Array
+    size: Array
+
+    def others(self, layout: Layout, places: Array, real: Array) -> tuple[Array, Array]:
+        """For a chunk of places in the order: their rows, and which count and are not inducing."""
+        numbers = self.order[places]
+        return numbers, real & (places < self.size) & (layout.ranks[numbers] == 0)
+
+
 class _Block(NamedTuple):
     """Some rows: K_fu, the diagonal of K, d and r. Where a row does not count, d is infinite."""
 
@@ -60,7 +72,7 @@ class _Block(NamedTuple):
 _Source: TypeAlias = Callable[..., tuple[_Block, Callable[[_Block], PyTree]]]
 
 
-def _bound(source: _Source, chunks: Chunks, stride: Array, *, gradient: bool) -> Any:
+def _bound(source: _Source, chunks: Chunks, count: Array, *, gradient: bool) -> Any:
     """The slope in Q + D is ½ (w wᵀ - C⁻¹), with w = C⁻¹ r; the trace adds ½ P to that in Q."""
     own, pull_own = source()
     xp, basis = namespace(own), Basis.of(own.cross, own.variance, own.noise, own.counts)
@@ -76,7 +88,7 @@ def _bound(source: _Source, chunks: Chunks, stride: Array, *, gradient: bool) ->
         logs = xp.sum(_LOG_TAU - xp.log(xp.where(block.counts, precision, 1)), where=block.counts)
         return gram_of(white, precision), (precision * block.residual) @ white, lost + logs
 
-    gram, projected, terms = chunks.summed(first_pass, stride)
+    gram, projected, terms = chunks.summed(first_pass, count)
     projection = Projection.of(basis, gram)
     mean, solved = projection.regress(projected, own.residual)
     # rᵀ C⁻¹ r as a sum of squares: Woodbury's difference would cancel where the noise is small.
@@ -108,29 +120,29 @@ def _bound(source: _Source, chunks: Chunks, stride: Array, *, gradient: bool) ->
         slopes = _Block(with_diagonal(slope, 0 * on_noise), d_variance, d_noise, -solved)
         return xp.zeros_like(terms), pull_own(slopes)
 
-    squared_errors, slopes = chunks.summed(second_pass, stride, *[of_inducing_rows] * gradient)
+    squared_errors, slopes = chunks.summed(second_pass, count, *[of_inducing_rows] * gradient)
     value = -(terms + squared_errors) / 2
     value = xp.where(xp.isfinite(value), value, -math.inf)
     return (value, slopes) if gradient else value
 
 
 def compiled_bound(
-    prior: Prior, layout: Layout, stride: Array, rows: PyTree, system_of: SystemOf
+    prior: Prior, layout: Layout, subset: Subset, rows: PyTree, system_of: SystemOf
 ) -> Array:
-    """The bound for the inducing rows and about one in `stride` of the others; -inf on failure."""
+    """The bound for the inducing rows and a subset of the others; -inf on failure."""
     chunks = Chunks.of(prior, len(layout.ranks))
-    rows, layout = jax.tree.map(jnp.asarray, (rows, layout))
+    rows, layout, subset = jax.tree.map(jnp.asarray, (rows, layout, subset))
 
     def system(numbers: Array) -> tuple[Sites, Array]:
         return system_of(prior, jax.tree.map(lambda leaf: leaf[numbers], rows))
 
     inducing = system(layout.numbers)
 
-    def build(numbers: Array, real: Array) -> tuple[_Block, _Block, Array]:
+    def build(*chunk: Array) -> tuple[_Block, _Block, Array]:
         """A caller takes one of the three, and the compiler drops the others."""
-        counts, points = real & (layout.ranks[numbers] == 0), inducing[0].points
+        (numbers, counts), points = subset.others(layout, *chunk), inducing[0].points
         own = _Block.of(prior, *inducing, layout.used, points)
-        return own, _Block.of(prior, *system(numbers), counts, points), jnp.asarray(stride)
+        return own, _Block.of(prior, *system(numbers), counts, points), subset.size
 
     rules = partial(_value, chunks), partial(_with_gradient, chunks)
     return closed_form.differentiable(*rules, build, *chunks.rows(0))
@@ -152,15 +164,14 @@ def _with_gradient(chunks: Chunks, build: Any, moving: Moving) -> Any:
 
 
 def eager_bound(
-    prior: Tiled, layout: Layout, stride: Array, sites: Sites, residual: Array, *, gradient: bool
+    prior: Tiled, layout: Layout, subset: Subset, sites: Sites, residual: Array, *, gradient: bool
 ) -> Any:
     """The same for NumPy arrays; with `gradient`, what `log_density_and_gradient` returns."""
     inducing = sites.points[layout.numbers]
     per_row = d_points, d_noise, d_residual = [np.zeros_like(a) for a in (*sites, residual)]
 
     def source(*rows: Array) -> Any:
-        numbers, real = rows or (layout.numbers, layout.used)
-        counts = real & (layout.ranks[numbers] == 0) if rows else real
+        numbers, counts = subset.others(layout, *rows) if rows else (layout.numbers, layout.used)
         own = Sites(*(part[numbers] for part in sites))
 
         def pull_back(slopes: _Block) -> tuple[Array, Array]:
@@ -171,7 +182,7 @@ def eager_bound(
 
         return _Block.of(prior, own, residual[numbers], counts, inducing), pull_back
 
-    found = _bound(source, Chunks.of(prior, len(residual)), stride, gradient=gradient)
+    found = _bound(source, Chunks.of(prior, len(residual)), subset.size, gradient=gradient)
     if not gradient:
         return found
     value, (d_params, d_inducing) = found

@@ -16,13 +16,13 @@ from fvgp_jax.data.inputs import require_count
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import pivots
-from fvgp_jax.solvers.bound import compiled_bound, eager_bound
+from fvgp_jax.solvers.bound import Subset, compiled_bound, eager_bound
 from fvgp_jax.solvers.low_rank import LowRank
 from fvgp_jax.solvers.projection import Basis, Layout
 from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
 
-# The least rows of a first search, in all and per point; and the most that it skips for each.
-_FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_STRIDE = 2000, 5, 16
+# The least rows of a first search, in all and per point; and it takes one in so many at least.
+_FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_THINNING = 2000, 5, 16
 # A retry is out of reach if the points hold less than this share of its variance, at so many rows.
 # That leaves about two points in a cycle of what its clue has seen.
 _LEAST_HELD, _TRIED = 0.5, 256
@@ -35,15 +35,21 @@ class Chosen:
     Attributes:
         points: How many were asked for.
         ranks: Each row's place among the inducing ones, (N,), counted from 1; 0 for the others.
-        stride: The bound takes about one in so many of the others.
+        order: All rows, (N,), of which any first ones are a sample.
+        size: How many of those the bound takes.
+        sample_size: How many a first search takes.
     """
 
     points: int = field(metadata=STATIC)
     ranks: Array
-    stride: Array
+    order: Array
+    size: Array
+    sample_size: Array
 
     def padded(self, size: int) -> "Chosen":
-        return replace(self, ranks=pad_rows(self.ranks, size))
+        more = np.arange(len(self.order), size, dtype=self.order.dtype)
+        order = namespace(self.order).concatenate([self.order, more])
+        return replace(self, ranks=pad_rows(self.ranks, size), order=order)
 
 
 @dataclass(frozen=True)
@@ -82,16 +88,17 @@ class Inducing(Solver):
                 "The Inducing solver chooses its points once, which it cannot do under jit, vmap "
                 "or grad. Call data = prepare(model, params, data) outside them."
             )
-        ranks = _ranks(*_posed(prior, x, valid), most=self.points)
-        return Chosen(self.points, on_host(ranks), np.ones((), np.int32))
+        ranks = on_host(_ranks(*_posed(prior, x, valid), most=self.points))
+        x, valid = on_host((x, valid))
+        least = max(_FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points, valid.sum() // _MOST_THINNING)
+        order, sample_size = _sampled(x, valid, ranks > 0, least)
+        return Chosen(self.points, ranks, order, np.array(len(x), np.int32), sample_size)
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> Array:
         return _key(*_posed(prior, x, valid), most=self.points)
 
     def thinned(self, plan: Chosen, x: Array) -> tuple[Chosen, int]:
-        rows = max(_FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points)
-        stride = min(max(len(x) // rows, 1), _MOST_STRIDE)
-        return replace(plan, stride=np.array(stride, np.int32)), stride
+        return replace(plan, size=plan.sample_size), round(int(plan.size) / int(plan.sample_size))
 
     def finer(self, size: int) -> "Inducing | None":
         return Inducing(2 * self.points) if self.points < size else None
@@ -109,12 +116,25 @@ class Inducing(Solver):
     ) -> tuple[Array, np.ndarray, Sites, Array]:
         return eager_bound(prior, *self._read(plan), sites, residual, gradient=True)
 
-    def _read(self, plan: Chosen) -> tuple[Layout, Array]:
-        return Layout.of(on_host(plan.ranks), self.points), on_host(plan.stride)
+    def _read(self, plan: Chosen) -> tuple[Layout, Subset]:
+        return Layout.of(on_host(plan.ranks), self.points), on_host(Subset(plan.order, plan.size))
 
     def factor(self, prior: Prior, plan: Chosen | None, sites: Sites) -> LowRank:
         ranks = plan.ranks if plan else pivots.ranks(prior, sites.points, sites.valid, self.points)
         return LowRank.of(prior, sites, Layout.of(on_host(ranks), self.points))
+
+
+def _sampled(x: Array, valid: Array, first: Array, least: int) -> tuple[Array, Array]:
+    """The rows in a random order that the inputs alone decide; and how many make a sample.
+
+    Rows of one input stay together, also at the sample's end. Those of the `first` inputs lead.
+    """
+    inputs = np.unique(pivots.projected(x, valid), return_inverse=True)[1]
+    turns = np.random.default_rng(0).uniform(size=inputs.max() + 1)
+    turns[inputs[first]], turns[inputs[~valid]] = 0, 1
+    order = turns[inputs].argsort()
+    last = turns[inputs[order[least - 1]]] if 2 * least <= valid.sum() else 1
+    return order.astype(np.int32), np.array(np.sum(turns[inputs] <= last), np.int32)
 
 
 def _posed(prior: Prior, x: Array, valid: Array) -> tuple[Prior, Array, Array]:
@@ -142,6 +162,6 @@ def _key(prior: Prior, x: Array, valid: Array, most: int) -> Array:
 def _share_held(prior: Prior, x: Array, valid: Array, layout: Layout) -> Array:
     """tr Q / tr K, at some of the rows."""
     points = _points(prior, x, valid)
-    inducing, rows = points[layout.numbers], points[pivots.spread_rows(valid, _TRIED)]
+    inducing, rows = points[layout.numbers], points[pivots.spread_rows(points, valid, _TRIED)]
     own, (cross, variance) = (prior.cross(new, inducing, len(inducing)) for new in (inducing, rows))
     return (Basis.of(*own, 0 * own[1], layout.used).whitened(cross) ** 2).sum() / variance.sum()

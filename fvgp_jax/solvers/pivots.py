@@ -24,22 +24,35 @@ def candidate_count(most: int, size: int) -> int:
     return min(max(_CANDIDATES, _CANDIDATES_EACH * most), size)
 
 
-def spread_rows(valid: Array, size: int) -> Array:
-    """So many numbers of valid rows, in order. If there are fewer, the last repeats."""
-    xp, places, total = namespace(valid), np.arange(size), valid.sum()
-    # One from each of equal runs of the valid rows; not the first, which a grid would alias.
+def projected(points: Array, valid: Array) -> Array:
+    """A number for each point, (N,), that sorts them alike in any order of rows and in any units.
+
+    Unequal points have unequal ones, since the direction is generic. Masked ones have infinity.
+    """
+    xp, weights = namespace(points, valid), np.random.default_rng(0).uniform(1, 2, points.shape[1])
+    points = xp.where(valid[:, None], points, points[valid.argmax()][None]).astype(float)
+    total = xp.zeros(len(points))
+    for column, weight in zip(points.T, weights.tolist(), strict=True):  # BLAS rounds rows unalike
+        low, high = column.min(), column.max()
+        total += (column - low) * (weight / xp.where(high > low, high - low, 1))
+    return xp.where(valid, total, np.inf)
+
+
+def spread_rows(points: Array, valid: Array, size: int) -> Array:
+    """So many numbers of valid rows, spread over the points. Of fewer, the last repeats."""
+    xp, places, total = namespace(points, valid), np.arange(size), valid.sum()
+    # One from each of equal runs of the sorted rows; not the first, which a grid would alias.
     share = (places + np.random.default_rng(0).uniform(size=size)) / size
     picks = xp.where(total > size, (share * total).astype(total.dtype), places)
-    rows = xp.searchsorted(valid.cumsum(), xp.minimum(picks, total - 1) + 1)
-    return xp.minimum(rows, len(valid) - 1)
+    return projected(points, valid).argsort()[xp.minimum(picks, total - 1)]
 
 
 def _sample(prior: Prior, points: Array, valid: Array, size: int, most: int) -> tuple[Array, ...]:
     """So many row numbers, whether each is of use, and their correlations, (size, size)."""
-    xp, rows = namespace(points, valid), spread_rows(valid, size)
+    xp, rows = namespace(points, valid), spread_rows(points, valid, size)
     found = prior.cross(points[rows], points[rows], min(most, len(points)))
     matrix, variance = jax.lax.stop_gradient(found) if is_traced(found) else found
-    usable = valid[rows] & (variance > 0) & (xp.diff(rows, prepend=-1) > 0)
+    usable = valid[rows] & (variance > 0) & (xp.diff(rows, prepend=-1) != 0)
     scale = xp.where(usable, variance**-0.5, 0)
     matrix = np.require(matrix.T, requirements="W") if xp is np else matrix.T  # it is large
     matrix *= scale[None]

@@ -63,8 +63,7 @@ class Layout(NamedTuple):
 class Chunks(NamedTuple):
     """A loop over so many rows: compiled, or for an eager prior in Python.
 
-    Rows are dealt like cards, so that any few chunks cover sorted data evenly. A function gets row
-    numbers, and booleans that are False where those only fill its chunk.
+    A function gets row numbers, and booleans that are False where those only fill its chunk.
     """
 
     size: int
@@ -79,9 +78,13 @@ class Chunks(NamedTuple):
     def total(self) -> int:
         return -(-self.size // INDUCING_ROWS)
 
+    @property
+    def height(self) -> int:
+        return -(-self.size // self.total)
+
     def rows(self, chunk: Array | int) -> tuple[Array, Array]:
         xp = np if self.eager else jnp
-        numbers = chunk + self.total * xp.arange(-(-self.size // self.total))
+        numbers = chunk * self.height + xp.arange(self.height)
         return xp.minimum(numbers, self.size - 1), numbers < self.size
 
     def _on_host(
@@ -97,7 +100,7 @@ class Chunks(NamedTuple):
         def decorate(function: Callable[..., T]) -> Callable[..., T]:
             once = functools.cache(lambda chunk: function(*self.rows(chunk)))
             has_room = self.eager and self.size * width <= INDUCING_KEPT
-            return (lambda numbers, _: once(numbers[0])) if has_room else function
+            return (lambda numbers, _: once(numbers[0] // self.height)) if has_room else function
 
         return decorate
 
@@ -107,19 +110,19 @@ class Chunks(NamedTuple):
             values = np.stack(list(self._on_host(function, self.total)))
         else:
             values = jax.lax.map(lambda i: function(*self.rows(i)), jnp.arange(self.total))
-        return values.swapaxes(0, 1).reshape(-1, *values.shape[2:])[: self.size]
+        return values.reshape(-1, *values.shape[2:])[: self.size]
 
     def summed(
-        self, function: Callable[[Array, Array], T], stride: Any = None, *more: Callable[[], T]
+        self, function: Callable[[Array, Array], T], first: Any = None, *more: Callable[[], T]
     ) -> T:
-        """The sum of the function over the chunks, or over one in `stride`; and of `more` calls."""
-        count = self.total if stride is None else (self.total // stride).clip(1)
+        """The sum of the function over all chunks, or those of the `first` rows; and of `more`."""
+        count = self.total if first is None else -(-first // self.height)
         if self.eager:
             return functools.reduce(_added, self._on_host(function, int(count), *more))
         of_chunk = jax.jit(lambda i: function(*self.rows(i)))  # so that it is traced once
 
         def step(total: T, i: Array) -> tuple[T, None]:
-            if stride is None:
+            if first is None:
                 return _added(total, of_chunk(i)), None
             return jax.lax.cond(i < count, lambda: _added(total, of_chunk(i)), lambda: total), None
 

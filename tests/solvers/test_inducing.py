@@ -141,6 +141,19 @@ def test_the_points_beat_random_ones_and_ignore_units(data):
     np.testing.assert_array_equal(chosen(moved), rows)
 
 
+def test_the_order_of_the_rows_does_not_matter():
+    rng = np.random.default_rng(0)
+    x = rng.integers(70, size=(4500, 2)) / 70  # with repeats, and enough for a search on a sample
+    y, valid = np.sin(9 * x).prod(axis=1) + 0.2 * rng.normal(size=4500), rng.random(4500) < 0.95
+    results = []
+    for rows in (np.lexsort(x.T), rng.permutation(4500)):
+        data = fv.Data(x[rows], y[rows], valid=valid[rows])
+        found = fv.fit(MODEL, data)
+        posts = (fv.condition(MODEL, params, data) for params in (found, found.params))
+        results.append(flat((found.params, [fv.predict(post, NEW) for post in posts])))
+    assert_close(*results, 1e-6)
+
+
 def test_fit_finds_a_fine_scale_in_sorted_data_and_covers_it():
     def truth(x):
         return x + 0.3 * np.sin(60 * x)
