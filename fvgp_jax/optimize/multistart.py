@@ -82,6 +82,24 @@ class BestOf:
     def __call__(
         self, loss: Loss, limits: Limits, starts: Array, propose: Proposer | None = None
     ) -> Outcome:
+        dtype, zero = limits.lower.dtype, np.zeros((), np.int32)
+        proposals = np.zeros((propose.count if propose else 1, len(limits.lower)), dtype)
+        nothing = Outcome(proposals[0], np.full((), np.inf, dtype), Status.FAILED.array, zero)
+        first = _Progress(nothing, proposals, proposals.sum(axis=1), *[zero] * 4)
+        return self._continued(first, loss, limits, starts, propose)
+
+    def after(self, ended: Outcome, loss: Loss, limits: Limits, propose: Proposer) -> Outcome:
+        """The retries alone, of a search that has ended. Only their steps are counted."""
+        zero = np.zeros((), np.int32)
+        if ended.status == Status.FAILED:
+            return ended._replace(steps=zero)
+        counts = zero + 1, zero, zero, limits.max_steps
+        first = _Progress(ended, *on_host(propose(ended.point)), *counts)
+        return self._continued(first, loss, limits, ended.point[None], propose)
+
+    def _continued(
+        self, first: _Progress, loss: Loss, limits: Limits, starts: Array, propose: Proposer | None
+    ) -> Outcome:
         traced, most = is_traced(loss, limits, starts, propose), propose.most if propose else 0
         search = partial(minimize_batchable if traced else minimize, self.optimizer, loss)
 
@@ -113,10 +131,6 @@ class BestOf:
                 select(better, ended, now.best), *ahead, *counts, allowed - ended.steps
             )
 
-        dtype, zero = limits.lower.dtype, np.zeros((), np.int32)
-        proposals = np.zeros((propose.count if propose else 1, len(limits.lower)), dtype)
-        nothing = Outcome(proposals[0], np.full((), np.inf, dtype), Status.FAILED.array, zero)
-        first = _Progress(nothing, proposals, proposals.sum(axis=1), *[zero] * 4)
         with np.errstate(invalid="ignore"):  # of two searches that failed, neither gains
             last = while_loop(running, advance, first, traced=traced)
         return last.best._replace(steps=last.steps)

@@ -88,7 +88,9 @@ def warm_start(
             warm = replanned(warm)
         if retries is not None:  # once, and the residuals are those of all the data
             limits = Limits.of(space, _ROUGHLY, max(max_steps // 2 - warm.steps, 1))
-            again = BestOf(rule)(part, limits, warm.point[None], replace(retries, loss=warm.loss))
+            again = BestOf(rule).after(
+                search.outcome, part, limits, replace(retries, loss=warm.loss)
+            )
             warm, retries = warm._replace(steps=warm.steps + int(again.steps)), None
             if again.loss < search.loss - OTHER_OPTIMUM:
                 warm, has_moved = warm._replace(optimizer=rule, point=np.asarray(again.point)), True
