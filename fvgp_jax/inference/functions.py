@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
@@ -45,7 +46,7 @@ class _FitError:
 
 @pytree
 class _Path:
-    """The mean, plus a prior draw, plus a kernel expansion over the data."""
+    """The mean, plus a prior draw, plus a kernel expansion over the factor's centres."""
 
     prior: Prior
     key: Array
@@ -82,7 +83,7 @@ class FunctionDraw:
     def __call__(self, x_new: Any) -> Array:
         inputs.require_precision(self.x.dtype)
         path, (x, shape) = self.path, inputs.as_queries(x_new, self.x, self.schema)
-        values = map_points(path.at, x, len(self.x) + len(path.prior_weights), path)
+        values = map_points(path.at, x, len(path.weights) + len(path.prior_weights), path)
         require_finite_at(values, path.prior, x)
         return values.reshape(shape)
 
@@ -100,9 +101,13 @@ def sample_function(
             which the draw is exact. Between them it is smoother than a true draw.
     """
     prior, state, data = now = solved(post, compiled=True)
-    solver, size = solver_of(prior.model), len(data.y)
-    if not solver.exact:
-        raise NotImplementedError(f"sample_function needs an exact solver, not {solver}.")
+    solver = solver_of(prior.model)
+    if not (solver.exact or state.factor.has_centres):
+        raise NotImplementedError(
+            f"sample_function needs an exact or a low-rank solver, not {solver}."
+        )
+    x = pad_rows(data.plain().filled().x, state.size, repeat=True)
+    size = min(len(data.y), len(centres := state.factor.centres(x)))
     if anchors is not None and frequencies is not None:
         raise ValueError("Pass frequencies or anchors, not both.")
     count = inputs.require_count(1024 if frequencies is None else frequencies, "frequencies")
@@ -115,29 +120,34 @@ def sample_function(
     else:
         anchors = now.queries(anchors)[0]
         solver.check_joint(size + len(anchors), "They are the data and the anchors: use fewer.")
-    path = _draw_path(inputs.as_key(key), prior, state, anchors, count)
+    path = _draw_path(inputs.as_key(key), prior, state, centres, anchors, count)
     return FunctionDraw(path, data.x, data.schema)
 
 
 @jit(static_argnames="count")
-def _draw_path(key: Array, prior: Prior, state: State, anchors: Array | None, count: int) -> _Path:
-    sites, weights = state.factor.sites, state.factor.solved_residual(prior, state.weights)
+def _draw_path(
+    key: Array, prior: Prior, state: State, centres: Array, anchors: Array | None, count: int
+) -> _Path:
+    factor, points = state.factor, prior.points(centres)
+    sites, weights = factor.sites, factor.centre_weights(prior, state.weights)
     key, weight_key, noise_key = jax.random.split(key, 3)
     prior_weights: Array
     if anchors is None:
         prior_weights = jax.random.normal(weight_key, (count,), weights.dtype)
     else:
-        anchors = jnp.concatenate([sites.points, prior.points(anchors)])
+        anchors = jnp.concatenate([points, prior.points(anchors)])
         white = jax.random.normal(weight_key, (len(anchors),), weights.dtype)
         prior_weights = unwhiten(Cholesky.of(prior, Sites(anchors, 0 * white)).upper, white)
     scale = state.allowance.inflation**0.5 if state.allowance else 1
-    path = _Path(prior, key, anchors, scale * prior_weights, sites.points, weights)
+    path = _Path(prior, key, anchors, scale * prior_weights, points, weights)
     std = scale * jnp.sqrt(floored_noise(prior.variance(sites.points), sites.finite_noise))
-    seen = path.prior_draw(sites.points) + std * jax.random.normal(noise_key, std.shape, std.dtype)
-    path = replace(path, weights=weights - state.factor.solve(prior, seen))
+    errors = std * jax.random.normal(noise_key, std.shape, std.dtype)
+    path = replace(
+        path, weights=weights - factor.correction(prior, path.prior_draw(points), errors)
+    )
     if (allowance := state.allowance) is None:
         return path
     white = jax.random.normal(jax.random.fold_in(noise_key, 1), allowance.root.shape[1:], std.dtype)
-    error = _FitError(allowance.varied, allowance.x, weights, allowance.root @ white)
-    moved = state.factor.solved_slopes(allowance.kept) @ error.draw
+    error = _FitError(allowance.varied, centres, weights, allowance.root @ white)
+    moved = factor.solved_slopes(allowance.kept) @ error.draw
     return replace(path, weights=path.weights - moved, error=error)

@@ -1,6 +1,7 @@
 """The log marginal likelihood."""
 
 from collections import deque
+from typing import Any
 
 import jax
 import numpy as np
@@ -23,7 +24,7 @@ from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
-from fvgp_jax.solvers.prepared import plan_of
+from fvgp_jax.solvers.prepared import Prepared, plan_of
 
 # The latest models that `log_likelihood` has checked: a check takes as long as twenty small calls.
 _checked: deque[Model] = deque(maxlen=16)
@@ -60,12 +61,31 @@ def gradient_of(prior: Prior, data: Data) -> tuple[Array, Array]:
     if not isinstance(prior, Tiled):
         value, gradient = jax.value_and_grad(log_likelihood_of)(prior, data)
         return value, ravel_pytree(gradient)[0]
+    return _eager_gradients(prior, data)[:2]
+
+
+@compiled_unless_eager
+def gradients_with(prior: Prior, data: Data, inputs: Array) -> tuple[Array, Array, Array]:
+    """`gradient_of` for the solver's `plan_with` these inputs, (M, D), and the gradient in them."""
+
+    def planned(inputs: Array) -> Data:
+        return Prepared.of(data, solver_of(prior.model).plan_with(inputs, len(data.y)))
+
+    if isinstance(prior, Tiled):
+        return _eager_gradients(prior, planned(inputs))
+    of_both = jax.value_and_grad(lambda both: log_likelihood_of(both[0], planned(both[1])))
+    value, (d_prior, d_inputs) = of_both((prior, inputs))
+    return value, ravel_pytree(d_prior)[0], d_inputs
+
+
+def _eager_gradients(prior: Tiled, data: Data) -> Any:
     plan, data = plan_of(data), data.plain().filled()
     solver, system = solver_of(prior.model), (plan, *system_of(prior, data))
-    value, d_params, d_sites, d_residual = solver.log_density_and_gradient(prior, *system)
+    value, d_params, d_sites, d_residual, *more = solver.log_density_and_gradient(prior, *system)
     if value == -np.inf:
-        return value, np.zeros(sum(map(np.size, jax.tree.leaves(prior.params))), value.dtype)
+        size = sum(map(np.size, jax.tree.leaves(prior.params)))
+        return value, np.zeros(size, value.dtype), *more
     weights = {"mean": -d_residual, "noise": d_sites.noise}
     if prior.model.features is not None:
         weights["features"] = d_sites.points
-    return value, d_params + prior.pull_rows(data.x, **weights)
+    return value, d_params + prior.pull_rows(data.x, **weights), *more

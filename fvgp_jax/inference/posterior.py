@@ -23,7 +23,10 @@ from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.failures import require_factorized, require_finite_at
 from fvgp_jax.inference.likelihood import log_likelihood
 from fvgp_jax.inference.problem import (
+    as_fitted,
     check_problem,
+    is_fit,
+    planning_params,
     posed,
     prepared,
     read_params,
@@ -132,12 +135,12 @@ def condition(model: Model, params: Any, data: Data) -> Posterior:
     If `params` is a whole `Fit`, variances allow for the error of what was fitted. A plain pytree
     of parameters is taken as known.
     """
-    if "prior_spread" in getattr(params, "_fields", ()):
+    if is_fit(params):
         if np.ndim(params.log_likelihood):
             raise ValueError("The fit is a batch. Use jax.vmap over it and over the data.")
         _require_same_order(params.column_checksums, require_single(data))
         params = jax.tree.map(lambda leaf: leaf, params)  # new dicts, which the fit does not share
-        planned_at = getattr(params, "planned_at", None)
+        planned_at, data = getattr(params, "planned_at", None), as_fitted(model, params, data)
         return _conditioned(model, params.params, data, params.prior_spread, planned_at)
     return _conditioned(model, params, data, None)
 
@@ -174,8 +177,7 @@ def _for_predictions(post: Posterior, snapshot: Model) -> Data:
     helps = is_eager() and solver_of(snapshot).predicts_with_plan(snapshot, post.data.x.shape[1])
     if not (post.prior_spread or helps):
         return post.data
-    leaves, structure = jax.tree.flatten(post.params)
-    return prepared(snapshot, jax.tree.unflatten(structure, post.planned_at or leaves), post.data)
+    return prepared(snapshot, planning_params(post), post.data)
 
 
 def _checked_spread(spread: list[Array] | None, params: Params) -> list[Array] | None:

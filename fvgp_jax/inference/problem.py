@@ -1,9 +1,12 @@
 """From a model, its parameters and data to what a solver takes."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
+import jax
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, namespace, on_host
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import COMPILED_UP_TO
 from fvgp_jax.data.data import Data, at_capacity, require_single
@@ -14,7 +17,7 @@ from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params, as_params, nested
 from fvgp_jax.solvers.exact import solver_of
-from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Sites
 from fvgp_jax.solvers.state_space import with_default_solver
 
@@ -60,15 +63,44 @@ def for_solver(model: Model, arrays: T) -> T:
     return on_host(arrays) if solver_of(model).devices else arrays
 
 
-def prepare(model: Model, params: Params, data: Data) -> Data:
+def prepare(model: Model, params: Any, data: Data) -> Data:
     """The data with the solver's host step done: `Vecchia` finds neighbours, `StateSpace` sorts.
 
     Eager calls do this themselves. Call it before passing the data into jit, vmap or grad.
     `params` sets the metric of the search. Prepared data keeps its neighbours in every call.
+    If `params` is a whole `Fit`, they are the neighbours or inducing points that it ended with.
     """
     data = require_single(data).plain()
     model = check_problem(model, data)
+    if is_fit(params):
+        params, data = planning_params(params), as_fitted(model, params, data)
     return prepared(model, read_params(model, params, data), data)
+
+
+def is_fit(value: Any) -> bool:
+    """Whether this is a whole `Fit`, and no plain params."""
+    return "prior_spread" in getattr(value, "_fields", ())
+
+
+def planning_params(fitted: Any) -> Params:
+    """The params for which a `Fit` or a `Posterior` was last planned."""
+    leaves, structure = jax.tree.flatten(fitted.params)
+    return jax.tree.unflatten(structure, getattr(fitted, "planned_at", None) or leaves)
+
+
+def as_fitted(model: Model, found: Any, data: Data) -> Data:
+    """The data with what a fit has `Learned`, if on these inputs: others may lie elsewhere."""
+    learned = getattr(found, "learned", None)
+    if (
+        learned is None
+        or plan_of(data) is not None
+        or is_traced(learned.checksum, data.x, data.valid)
+    ):
+        return data
+    if not np.array_equal(learned.checksum, Learned.checksum_of(data)):
+        return data
+    solver = solver_of(check_problem(model, data))
+    return Prepared.of(data, solver.plan_with(learned.inputs, len(data.y)))
 
 
 def prepared(model: Model, params: Params, data: Data) -> Data:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from fvgp_jax import means, noise
-from fvgp_jax._base.arrays import Array, aligned_zeros
+from fvgp_jax._base.arrays import Array, aligned_zeros, on_host
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
@@ -21,6 +21,7 @@ from fvgp_jax._base.tuning import (
     INDUCING_STEP,
     INLINE_NUMBERS,
     INLINE_POINTS,
+    QUICK_TO_COMPILE,
     ROW_BLOCKS,
     SLOPE_TILES,
     SQUARE_TILES,
@@ -33,7 +34,8 @@ _IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # 
 _METHODS = {"features": Prior.points, "mean": Prior.mean, "noise": Prior.noise}
 
 # XLA keeps to half of AVX-512's width unless it is asked, which costs a kernel two fifths.
-_compiled_tile = jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+_compiled_tile = jit(compiler_options=_WIDE_VECTORS)
 
 
 class Tiled(Prior):
@@ -173,9 +175,15 @@ class Tiled(Prior):
                 self._compiled, rows, columns, tile, pad_rows(own[part], height)
             )
             d_params = d_params + np.asarray(d_own)
-            for target, slope in zip((d_new[part], d_points), d_inputs, strict=False):
+            for target, slope in zip((d_new[part], d_points), d_inputs, strict=True):
                 target += np.asarray(slope)[: len(target)]
         return d_params, d_new, d_points
+
+    def pull_points(self, x: Array, weights: Array) -> tuple[Array | float, Array]:
+        """The gradient of Σ weights · `points` in the flattened params, and in x, (M, D)."""
+        if self.model.features is None:
+            return 0.0, weights
+        return on_host(_pull_points(self._compiled, x, weights))
 
     def pull_rows(self, x: Array, **weights: Array) -> np.ndarray:
         """The gradient in the flattened params of Σ weights · features, mean and noise."""
@@ -235,6 +243,12 @@ def _pull_rows(prior: Prior, x: Array, weights: dict[str, Array]) -> Array:
     return ravel_pytree(jax.vjp(values, prior)[1](weights))[0]
 
 
+@jit
+def _pull_points(prior: Prior, x: Array, weights: Array) -> tuple[Array, Array]:
+    d_prior, d_x = jax.vjp(Prior.points, prior, x)[1](weights)
+    return ravel_pytree(d_prior)[0], d_x
+
+
 @_compiled_tile
 def _tile(prior: Prior, rows: Array, columns: Array, on_diagonal: Array) -> Array:
     return prior.block(rows, columns, on_diagonal)
@@ -269,13 +283,12 @@ def _pull_tile(
     return ravel_pytree(pulled[0])[0], *pulled[1:]
 
 
-@_compiled_tile
+@jit(compiler_options=_WIDE_VECTORS | QUICK_TO_COMPILE)
 def _pull_cross_tile(
     prior: Prior, new: Array, points: Array, weights: Array, own: Array
 ) -> tuple[Array, ...]:
     def total(prior: Prior, new: Array, points: Array) -> Array:
         return jnp.sum(weights * prior.covariance(points, new)) + own @ prior.variance(new)
 
-    moving = (0,) if prior.model.features is None else (0, 1, 2)
-    pulled = jax.grad(total, moving)(prior, new, points)
+    pulled = jax.grad(total, (0, 1, 2))(prior, new, points)
     return ravel_pytree(pulled[0])[0], *pulled[1:]

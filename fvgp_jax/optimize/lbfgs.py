@@ -104,6 +104,12 @@ class LBFGS:
         s, y, diagonal = search.state.curvature
         return LBFGS(_Curvature(s / factor**0.5, y * factor**0.5, diagonal / factor))
 
+    def extended(self, size: int, diagonal: Array) -> "LBFGS":
+        """For `size` entries and further ones, with this diagonal of the inverse Hessian."""
+        *pairs, own = self.known or _Curvature.without_pairs(np.ones(size, diagonal.dtype))
+        s, y = (np.pad(rows, ((0, 0), (0, len(diagonal)))) for rows in pairs)
+        return LBFGS(_Curvature(s, y, np.concatenate([own, diagonal])))
+
     def start(self, point: Array) -> Search:
         zeros, zero = np.zeros(point.shape, point.dtype), np.zeros((), point.dtype)
         curvature = self.known or _Curvature.without_pairs(zeros + 1)

@@ -27,7 +27,7 @@ from fvgp_jax.solvers import Exact, Inducing, StateSpace, Vecchia
 from fvgp_jax.solvers.composite import Neighbors
 from fvgp_jax.solvers.groups import Groups
 from fvgp_jax.solvers.inducing import Chosen
-from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.training import Fit, Samples
 
 
@@ -111,8 +111,8 @@ RECORDS = {
     "means.PerOutput": _plain(means.PerOutput, "outputs"),
     "noise.PerOutput": _plain(noise.PerOutput, "outputs"),
     "Exact": _plain(Exact, "max_points"),
-    "Inducing": _plain(Inducing, "points"),
-    "Chosen": _plain(Chosen, "points ranks order size sample_size"),
+    "Inducing": _plain(Inducing, "points steps"),
+    "Chosen": _plain(Chosen, "points ranks order size sample_size free"),
     "StateSpace": _plain(StateSpace, "harmonics"),
     "Vecchia": _plain(Vecchia, "neighbors"),
     "Groups": _plain(Groups, "columns sizes width numbers"),
@@ -127,9 +127,10 @@ RECORDS = {
     "Fit": _plain(
         Fit,
         "params log_likelihood converged status steps bounds "
-        "log_posterior prior_spread column_checksums planned_at",
+        "log_posterior prior_spread column_checksums planned_at learned",
         _fit,
     ),
+    "Learned": _plain(Learned, "inputs checksum"),
     "Samples": _plain(Samples, "params r_hat effective_size divergences"),
     "Posterior": _conditioned(
         Posterior, "model params data prior_spread planned_at", posterior_readings

@@ -67,15 +67,15 @@ class _Block(NamedTuple):
         return d_variance - slope, d_noise
 
 
-# The block of a chunk, or without arguments that of the inducing rows; and from slopes in that
+# The block of a chunk, or without arguments that of the inducing points; and from slopes in that
 # block to their share of the gradient.
 _Source: TypeAlias = Callable[..., tuple[_Block, Callable[[_Block], PyTree]]]
 
 
-def _bound(source: _Source, chunks: Chunks, count: Array, *, gradient: bool) -> Any:
+def _bound(source: _Source, chunks: Chunks, count: Array, *, free: bool, gradient: bool) -> Any:
     """The slope in Q + D is ½ (w wᵀ - C⁻¹), with w = C⁻¹ r; the trace adds ½ P to that in Q."""
     own, pull_own = source()
-    xp, basis = namespace(own), Basis.of(own.cross, own.variance, own.noise, own.counts)
+    xp, basis = namespace(own), Basis.of(own.cross, own.variance, own.noise, free=free)
 
     @chunks.remembering(len(own.noise))
     def seen(*rows: Array) -> tuple[_Block, Array, Array, Any]:
@@ -110,17 +110,17 @@ def _bound(source: _Source, chunks: Chunks, count: Array, *, gradient: bool) -> 
         slopes = _Block(pulled, d_variance - precision / 2, d_noise, -precision * error)
         return precision @ error**2, pull_back(slopes)
 
-    def of_inducing_rows() -> tuple[Array, PyTree]:
-        root, rest, used = inverse(projection.last), weights - solved, own.counts
+    def of_inducing_points() -> tuple[Array, PyTree]:
+        root, rest = inverse(projection.last) * own.counts[:, None], weights - solved
         direct = (xp.outer(solved, solved) - root @ root.T) / 2
         slope = direct - (xp.outer(rest, rest) + projection.covariance(basis.whitening @ gram)) / 2
-        slope, on_noise = slope * used[:, None] * used[None], direct.diagonal() * used
+        slope, on_noise = slope * basis.used[:, None] * basis.used[None], direct.diagonal()
         d_variance, d_noise = own.pull_floor(on_noise)
         d_variance += slope.diagonal() + JITTER[slope.dtype] * (slope.diagonal() - on_noise)
         slopes = _Block(with_diagonal(slope, 0 * on_noise), d_variance, d_noise, -solved)
         return xp.zeros_like(terms), pull_own(slopes)
 
-    squared_errors, slopes = chunks.summed(second_pass, count, *[of_inducing_rows] * gradient)
+    squared_errors, slopes = chunks.summed(second_pass, count, *[of_inducing_points] * gradient)
     value = -(terms + squared_errors) / 2
     value = xp.where(xp.isfinite(value), value, -math.inf)
     return (value, slopes) if gradient else value
@@ -136,54 +136,63 @@ def compiled_bound(
     def system(numbers: Array) -> tuple[Sites, Array]:
         return system_of(prior, jax.tree.map(lambda leaf: leaf[numbers], rows))
 
-    inducing = system(layout.numbers)
+    sites, residual = system(layout.numbers)
+    inducing, free = layout.sites(prior, sites), layout.free is not None
 
     def build(*chunk: Array) -> tuple[_Block, _Block, Array]:
         """A caller takes one of the three, and the compiler drops the others."""
-        (numbers, counts), points = subset.others(layout, *chunk), inducing[0].points
-        own = _Block.of(prior, *inducing, layout.used, points)
+        (numbers, counts), points = subset.others(layout, *chunk), inducing.points
+        own = _Block.of(prior, inducing, residual, layout.used, points)
         return own, _Block.of(prior, *system(numbers), counts, points), subset.size
 
-    rules = partial(_value, chunks), partial(_with_gradient, chunks)
+    rules = partial(_value, chunks, free), partial(_with_gradient, chunks, free)
     return closed_form.differentiable(*rules, build, *chunks.rows(0))
 
 
-def _value(chunks: Chunks, build: Any) -> Array:
+def _value(chunks: Chunks, free: bool, build: Any) -> Array:
     def source(*rows: Array) -> Any:
         return build(*rows or chunks.rows(0))[bool(rows)], None
 
-    return _bound(source, chunks, build(*chunks.rows(0))[2], gradient=False)
+    return _bound(source, chunks, build(*chunks.rows(0))[2], free=free, gradient=False)
 
 
-def _with_gradient(chunks: Chunks, build: Any, moving: Moving) -> Any:
+def _with_gradient(chunks: Chunks, free: bool, build: Any, moving: Moving) -> Any:
     def source(*rows: Array) -> Any:
         block, pull_back = jax.vjp(lambda m: build(m, *rows or chunks.rows(0))[bool(rows)], moving)
         return block, lambda slopes: pull_back(slopes)[0]
 
-    return _bound(source, chunks, build(moving, *chunks.rows(0))[2], gradient=True)
+    return _bound(source, chunks, build(moving, *chunks.rows(0))[2], free=free, gradient=True)
 
 
 def eager_bound(
     prior: Tiled, layout: Layout, subset: Subset, sites: Sites, residual: Array, *, gradient: bool
 ) -> Any:
     """The same for NumPy arrays; with `gradient`, what `log_density_and_gradient` returns."""
-    inducing = sites.points[layout.numbers]
-    per_row = d_points, d_noise, d_residual = [np.zeros_like(a) for a in (*sites, residual)]
+    inducing = layout.sites(prior, Sites(*(part[layout.numbers] for part in sites)))
+    d_points, d_noise, d_residual = (np.zeros_like(part) for part in (*sites, residual))
 
     def source(*rows: Array) -> Any:
         numbers, counts = subset.others(layout, *rows) if rows else (layout.numbers, layout.used)
-        own = Sites(*(part[numbers] for part in sites))
+        own = Sites(*(part[numbers] for part in sites)) if rows else inducing
 
         def pull_back(slopes: _Block) -> tuple[Array, Array]:
-            d_params, d_own, d_inducing = prior.pull_cross(own.points, inducing, *slopes[:2])
-            for target, slope in zip(per_row, (d_own, *slopes[2:]), strict=True):
-                target[numbers[counts]] = slope[counts]  # no two blocks share a row that counts
+            d_params, d_own, d_inducing = prior.pull_cross(own.points, inducing.points, *slopes[:2])
+            counted = numbers[counts]  # no two blocks share a row that counts
+            d_noise[counted], d_residual[counted] = slopes.noise[counts], slopes.residual[counts]
+            if not rows:
+                return d_params, d_inducing + d_own
+            d_points[counted] = d_own[counts]
             return d_params, d_inducing
 
-        return _Block.of(prior, own, residual[numbers], counts, inducing), pull_back
+        return _Block.of(prior, own, residual[numbers], counts, inducing.points), pull_back
 
-    found = _bound(source, Chunks.of(prior, len(residual)), subset.size, gradient=gradient)
+    chunks, free = Chunks.of(prior, len(residual)), layout.free is not None
+    found = _bound(source, chunks, subset.size, free=free, gradient=gradient)
     if not gradient:
         return found
     value, (d_params, d_inducing) = found
-    return value, d_params, Sites(d_points + layout.scattered(d_inducing.T), d_noise), d_residual
+    d_sites = Sites(d_points + layout.scattered(d_inducing.T), d_noise)
+    if layout.free is None:
+        return value, d_params, d_sites, d_residual
+    through_features, d_free = prior.pull_points(layout.free, d_inducing)
+    return value, d_params + through_features, d_sites, d_residual, d_free

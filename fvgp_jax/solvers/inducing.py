@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,15 +17,18 @@ from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import pivots
 from fvgp_jax.solvers.bound import Subset, compiled_bound, eager_bound
+from fvgp_jax.solvers.gaussian import JITTER, floored_noise
 from fvgp_jax.solvers.low_rank import LowRank
 from fvgp_jax.solvers.projection import Basis, Layout
-from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
+from fvgp_jax.solvers.protocol import Movable, Sites, Solver, SystemOf
 
 # The least rows of a first search, in all and per point; and it takes one in so many at least.
 _FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_THINNING = 2000, 5, 16
 # A retry is out of reach if the points hold less than this share of its variance, at so many rows.
 # That leaves about two points in a cycle of what its clue has seen.
 _LEAST_HELD, _TRIED = 0.5, 256
+_MOVED_ON_EACH = 200  # rows for each point, to learn their places: all rows would add little
+_NEIGHBORS = 8  # of an inducing point, whose differences from it give its spacing
 
 
 @pytree
@@ -38,6 +41,7 @@ class Chosen:
         order: All rows, (N,), of which any first ones are a sample.
         size: How many of those the bound takes.
         sample_size: How many a first search takes.
+        free: The inducing inputs, (M, D), if they are no rows.
     """
 
     points: int = field(metadata=STATIC)
@@ -45,6 +49,7 @@ class Chosen:
     order: Array
     size: Array
     sample_size: Array
+    free: Array | None = None
 
     def padded(self, size: int) -> "Chosen":
         more = np.arange(len(self.order), size, dtype=self.order.dtype)
@@ -59,15 +64,18 @@ class Inducing(Solver):
     The likelihood is Titsias's variational lower bound. With a point for every row it is exact.
 
     Attributes:
-        points: How many rows of the data serve as inducing points. Time grows as its square.
+        points: How many inducing points there are. Time grows as its square.
+        steps: The most evaluations that `fit` spends on moving them. With 0 they stay at rows.
     """
 
     points: int = 200
+    steps: int = 20
     exact: ClassVar[bool] = False
     eager: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "points", require_count(self.points, "points"))
+        object.__setattr__(self, "steps", require_count(self.steps, "steps", least=0))
 
     def memory(self, size: int) -> tuple[float, float]:
         count, chunk = min(self.points, size), min(INDUCING_ROWS, size)
@@ -90,21 +98,48 @@ class Inducing(Solver):
             )
         ranks = on_host(_ranks(*_posed(prior, x, valid), most=self.points))
         x, valid = on_host((x, valid))
-        least = max(_FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points, valid.sum() // _MOST_THINNING)
+        least = max(
+            _FIRST_SEARCH, _FIRST_SEARCH_EACH * self.points, int(valid.sum()) // _MOST_THINNING
+        )
         order, sample_size = _sampled(x, valid, ranks > 0, least)
         return Chosen(self.points, ranks, order, np.array(len(x), np.int32), sample_size)
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> Array:
         return _key(*_posed(prior, x, valid), most=self.points)
 
+    def alike(self, key: Array, other: Array) -> bool:
+        return pivots.alike(*on_host((key, other)))
+
     def thinned(self, plan: Chosen, x: Array) -> tuple[Chosen, int]:
         return replace(plan, size=plan.sample_size), round(int(plan.size) / int(plan.sample_size))
 
+    def movable(
+        self, prior: Prior, plan: Chosen, x: Array, sites: Sites, gain: float
+    ) -> Movable | None:
+        if not self.steps or np.count_nonzero(plan.ranks) < self.points:
+            return None
+        layout = self._read(plan)[0]
+        tried = on_host(_tried(*_posed(prior, x, sites.valid), layout))
+        if not tried.trace(sites.noise) > gain:
+            return None
+        start = layout.inputs(x)
+        nearest = np.argsort(-tried.correlation)[:, : _NEIGHBORS + 1]
+        spacing = np.sqrt(np.mean((start[nearest] - start[:, None]) ** 2, axis=1))
+        order, size = _sampled(x, sites.valid, plan.ranks > 0, _MOVED_ON_EACH * self.points)
+        return Movable(start, spacing, order[:size], self.steps)
+
+    def plan_with(self, inputs: Array, size: int) -> Chosen | None:
+        if len(inputs) != self.points:
+            return None
+        rows, count = np.arange(size, dtype=np.int32), np.array(size, np.int32)
+        return Chosen(self.points, 0 * rows, rows, count, count, inputs)
+
     def finer(self, size: int) -> "Inducing | None":
-        return Inducing(2 * self.points) if self.points < size else None
+        return replace(self, points=2 * self.points) if self.points < size else None
 
     def resolves(self, prior: Prior, plan: Chosen, x: Array, valid: Array) -> bool:
-        return bool(_share_held(*_posed(prior, x, valid), self._read(plan)[0]) > _LEAST_HELD)
+        tried = on_host(_tried(*_posed(prior, x, valid), self._read(plan)[0]))
+        return bool(tried.held.sum() > _LEAST_HELD * tried.variance.sum())
 
     def log_density(self, prior: Prior, plan: Chosen, rows: PyTree, system_of: SystemOf) -> Array:
         if not isinstance(prior, Tiled):
@@ -113,14 +148,17 @@ class Inducing(Solver):
 
     def log_density_and_gradient(
         self, prior: Tiled, plan: Chosen, sites: Sites, residual: Array
-    ) -> tuple[Array, np.ndarray, Sites, Array]:
+    ) -> tuple[Any, ...]:
         return eager_bound(prior, *self._read(plan), sites, residual, gradient=True)
 
     def _read(self, plan: Chosen) -> tuple[Layout, Subset]:
-        return Layout.of(on_host(plan.ranks), self.points), on_host(Subset(plan.order, plan.size))
+        plan = on_host(plan)
+        return Layout.of(plan.ranks, self.points, plan.free), Subset(plan.order, plan.size)
 
     def factor(self, prior: Prior, plan: Chosen | None, sites: Sites) -> LowRank:
-        ranks = plan.ranks if plan else pivots.ranks(prior, sites.points, sites.valid, self.points)
+        if plan is not None:
+            return LowRank.of(prior, sites, self._read(plan)[0])
+        ranks = pivots.ranks(prior, sites.points, sites.valid, self.points)
         return LowRank.of(prior, sites, Layout.of(on_host(ranks), self.points))
 
 
@@ -158,10 +196,28 @@ def _key(prior: Prior, x: Array, valid: Array, most: int) -> Array:
     return pivots.fingerprint(prior, _points(prior, x, valid), valid, most)
 
 
+class _Tried(NamedTuple):
+    """Some rows, the diagonals of K and of Q at them, and the inducing points' correlations."""
+
+    rows: Array
+    variance: Array
+    held: Array
+    correlation: Array
+
+    def trace(self, noise: Array) -> Array:
+        """What the bound's trace costs a row, beyond rounding, for the noise of all rows."""
+        lost = self.variance * (1 - pivots.EXHAUSTED * JITTER[noise.dtype]) - self.held
+        return np.mean(lost.clip(0) / floored_noise(self.variance, noise[self.rows])) / 2
+
+
 @compiled_unless_eager
-def _share_held(prior: Prior, x: Array, valid: Array, layout: Layout) -> Array:
-    """tr Q / tr K, at some of the rows."""
+def _tried(prior: Prior, x: Array, valid: Array, layout: Layout) -> _Tried:
     points = _points(prior, x, valid)
-    inducing, rows = points[layout.numbers], points[pivots.spread_rows(points, valid, _TRIED)]
-    own, (cross, variance) = (prior.cross(new, inducing, len(inducing)) for new in (inducing, rows))
-    return (Basis.of(*own, 0 * own[1], layout.used).whitened(cross) ** 2).sum() / variance.sum()
+    rows = pivots.spread_rows(points, valid, _TRIED)
+    own = layout.sites(prior, Sites(points[layout.numbers], 0 * points[layout.numbers, 0]))
+    cross = partial(prior.cross, points=own.points, width=len(own.points))
+    (matrix, scale), (to_rows, variance) = cross(own.points), cross(points[rows])
+    white = Basis.of(matrix, scale, own.noise, free=layout.free is not None).whitened(to_rows)
+    return _Tried(
+        rows, variance, (white**2).sum(axis=1), matrix / (scale[None] * scale[:, None]) ** 0.5
+    )

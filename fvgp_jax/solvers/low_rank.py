@@ -1,8 +1,8 @@
-"""`LowRank`: the factor of Q + diag(d), where Q is K projected on the inducing rows."""
+"""`LowRank`: the factor of Q + diag(d), where Q is K projected on the inducing points."""
 
 from dataclasses import field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,21 @@ from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.triangular import inverse, whiten, with_diagonal
 
 
+class Weights(NamedTuple):
+    """C⁻¹ r, (N,); and the weights of the kernel at the inducing points in the mean, (M,)."""
+
+    solved: Array
+    inducing: Array
+
+
 @pytree
 class LowRank(Factor):
     """Its matrices are M × M. Each pass computes K_fu anew, so it keeps the model and the params.
 
-    Its `weights` are (N, 2): C⁻¹ r, and in the inducing rows those of the kernel in the mean. New
-    points keep the variance that Q lacks, so far from the inducing points the prior returns.
+    New points keep the variance that Q lacks, so far from the inducing points the prior returns.
 
     Attributes:
+        inducing: The inducing points, (M, F).
         precision: P, (N,), which is 0 in the inducing rows.
         explained: That of the projection.
     """
@@ -37,17 +44,19 @@ class LowRank(Factor):
     sites: Sites
     variance: Array
     layout: Layout
+    inducing: Array
     precision: Array
     basis: Basis
     projection: Projection
     explained: Array
+    has_centres: ClassVar[bool] = True
 
     @staticmethod
     def of(prior: Prior, sites: Sites, layout: Layout) -> "LowRank":
-        own = Sites(*(part[layout.numbers] for part in sites))
-        layout = layout._replace(used=layout.used & own.valid)
+        own = layout.sites(prior, Sites(*(part[layout.numbers] for part in sites)))
+        layout = layout._replace(used=own.valid)
         cross = partial(prior.cross, points=own.points, width=len(own.points))
-        basis = Basis.of(*cross(own.points), own.noise, layout.used)
+        basis = Basis.of(*cross(own.points), own.noise, free=layout.free is not None)
         chunks = Chunks.of(prior, len(sites.noise))
         variance = chunks.joined(lambda numbers, _: cross(sites.points[numbers])[1])
         precision = precision_of(variance, sites.noise, layout.ranks == 0)
@@ -57,7 +66,7 @@ class LowRank(Factor):
             return gram_of(white, real * precision[numbers])
 
         projection = Projection.of(basis, chunks.summed(gram))
-        parts = layout, precision, basis, projection, projection.explained()
+        parts = layout, own.points, precision, basis, projection, projection.explained()
         return LowRank(prior.model, prior.params, sites, variance, *parts)
 
     @property
@@ -65,8 +74,7 @@ class LowRank(Factor):
         return namespace(self.precision).isfinite(self.projection.log_det())
 
     def _cross(self, prior: Prior, new: Array) -> tuple[Array, Array]:
-        inducing = self.sites.points[self.layout.numbers]
-        return prior.cross(new, inducing, len(inducing) * (len(new) > FEW_POINTS))
+        return prior.cross(new, self.inducing, len(self.inducing) * (len(new) > FEW_POINTS))
 
     def _whitened(self, cross: Array) -> tuple[Array, Array]:
         """A, and the variance that the data explain at its rows."""
@@ -104,14 +112,26 @@ class LowRank(Factor):
     def solve(self, prior: Prior, vector: Array) -> Array:
         return self._regress(prior, vector[:, None])[0][:, 0]
 
-    def absorb(self, residual: Array) -> tuple[Array, None]:
+    def absorb(self, residual: Array) -> tuple[Weights, None]:
         xp = namespace(self.precision, residual)
         prior = (Tiled if xp is np else Prior)(self.model, self.params)
         solved, mean = self._regress(prior, residual[:, None])
-        return xp.hstack([solved, self.layout.scattered(self.basis.weights(mean))]), None
+        return Weights(solved[:, 0], self.basis.weights(mean[0])), None
 
-    def solved_residual(self, prior: Prior, weights: Array) -> Array:
-        return weights[:, 0]
+    def solved_residual(self, prior: Prior, weights: Weights) -> Array:
+        return weights.solved
+
+    def centres(self, x: Array) -> Array:
+        return self.layout.inputs(x)
+
+    def centre_weights(self, prior: Prior, weights: Weights) -> Array:
+        return weights.inducing
+
+    def correction(self, prior: Prior, at_centres: Array, errors: Array) -> Array:
+        """The sites see the function through the inducing points alone."""
+        own = self.basis.weights(at_centres @ self.basis.whitening)
+        seen = self._per_row(prior, lambda cross: cross @ own) + errors
+        return self.basis.weights(self._regress(prior, seen[:, None])[1][0])
 
     def _noise(self) -> Array:
         """1 / P; and 1 where that is 0."""
@@ -129,17 +149,16 @@ class LowRank(Factor):
         own = (inverse(self.projection.last) ** 2).sum(axis=1) * self.layout.used
         return self.layout.scattered(own[None], others[:, None])[:, 0]
 
-    def shift(self, prior: Prior, weights: Array, new: Array) -> Array:
-        return self._cross(prior, new)[0] @ self.layout.gathered(weights)[1]
+    def shift(self, prior: Prior, weights: Weights, new: Array) -> Array:
+        return self._cross(prior, new)[0] @ weights.inducing
 
     def moments(
-        self, prior: Prior, weights: Array, new: Array, term: Prior | None = None
+        self, prior: Prior, weights: Weights, new: Array, term: Prior | None = None
     ) -> tuple[Array, Array]:
         return self._moments(weights, *self._cross(term or prior, new))
 
-    def _moments(self, weights: Array, cross: Array, variance: Array) -> tuple[Array, Array]:
-        shift = cross @ self.layout.gathered(weights)[1]
-        return shift, remaining_variance(variance, self._whitened(cross)[1])
+    def _moments(self, weights: Weights, cross: Array, variance: Array) -> tuple[Array, Array]:
+        return cross @ weights.inducing, remaining_variance(variance, self._whitened(cross)[1])
 
     def covariance(self, prior: Prior, new: Array) -> Array:
         cross, variance = self._cross(prior, new)
@@ -147,23 +166,24 @@ class LowRank(Factor):
         matrix = prior.covariance(new, new) - white @ self.explained @ white.T
         return with_diagonal((matrix + matrix.T) / 2, remaining_variance(variance, explained))
 
-    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Array) -> Sensitivity:
+    def sensitivity(self, prior: Prior, varied: Varied, x: Array, weights: Weights) -> Sensitivity:
         """With β the kernel's weights, ∂C w = s + A ηᵀ, where s = ∂K_fu β + ∂D w, and
         η = (wᵀ ∂K_fu - β ∂K_uu) U⁻¹. Solving with it is regressing s with the prior mean -η.
         """
         xp, layout, count = namespace(weights), self.layout, sum(varied.sizes)
-        solved, own = weights[:, 0], layout.gathered(weights)[1]
-        inducing, chunks = x[layout.numbers], Chunks.of(prior, len(x))
+        (solved, own), inducing, chunks = weights, layout.inputs(x), Chunks.of(prior, len(x))
 
         def along_rows(numbers: Array, _: Array) -> Array:
             return prior.cross_and_slopes(varied, x[numbers], inducing, own, solved[numbers])[2]
 
-        def along_columns(numbers: Array, real: Array) -> Array:
-            rest = real * (solved[numbers] - weights[numbers, 1])
-            return prior.cross_and_slopes(varied, inducing, x[numbers], rest, 0 * own)[2][:, count:]
+        def along_columns(columns: Array, weights: Array) -> Array:
+            return prior.cross_and_slopes(varied, inducing, columns, weights, 0 * own)[2][:, count:]
 
         slopes = chunks.joined(along_rows) * self.sites.valid[:, None]
-        moved = chunks.summed(along_columns).T @ self.basis.whitening
+        moved = chunks.summed(
+            lambda numbers, real: along_columns(x[numbers], real * solved[numbers])
+        )
+        moved = (moved - along_columns(inducing, own)).T @ self.basis.whitening
         moved = xp.vstack([xp.zeros_like(moved), moved])
         inverse_slopes, mean = self._regress(prior, slopes, -moved)
 
@@ -173,7 +193,7 @@ class LowRank(Factor):
         information = inverse_slopes.T @ (noise * inverse_slopes) + projected @ projected.T
         score, stretch = (solved @ slopes + moved @ (self.basis.upper @ own)).reshape(2, count)
         informations = information[:count, :count], information[count:, count:] / 2
-        kept = layout.scattered(self.basis.weights(mean))
+        kept = self.basis.weights(mean).T
         return Sensitivity(slopes[:, :count], *informations, score, stretch, kept)
 
     def moments_and_slopes(
@@ -181,15 +201,14 @@ class LowRank(Factor):
         prior: Prior,
         varied: Varied,
         x: Array,
-        weights: Array,
+        weights: Weights,
         kept: Any,
         new: Array,
         term: Prior | None = None,
     ) -> tuple[Array, Array, Array]:
-        layout, nothing = self.layout, np.zeros(len(new), new.dtype)
-        inducing = x[layout.numbers], layout.gathered(weights)[1]
+        inducing, nothing = (self.centres(x), weights.inducing), np.zeros(len(new), new.dtype)
         cross, variance, slopes = (term or prior).cross_and_slopes(varied, new, *inducing, nothing)
-        return *self._moments(weights, cross, variance), slopes - cross @ layout.gathered(kept).T
+        return *self._moments(weights, cross, variance), slopes - cross @ kept
 
     def colour(self, white: Array) -> Array:
         """The other rows first: I + V (I + Rᵀ)⁻¹ Vᵀ is a root of I + V Vᵀ, for V = √P A."""

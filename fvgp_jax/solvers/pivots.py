@@ -13,10 +13,13 @@ from fvgp_jax.solvers.gaussian import JITTER
 from fvgp_jax.solvers.projection import put
 from fvgp_jax.solvers.triangular import with_diagonal
 
-_CANDIDATES, _CANDIDATES_EACH = 2048, 3  # the least rows to choose from: in all, and per point
+_CANDIDATES, _CANDIDATES_EACH = 1024, 3  # the least rows to choose from: in all, and per point
 _PROBES = 32  # random vectors that estimate what a candidate would explain, to about a quarter
-_EXHAUSTED = 10  # floors of the noise: a candidate with less variance left has only rounding
+EXHAUSTED = 10  # floors of the noise: a candidate with less variance left has only rounding
 _COMPARED, _STEP = 160, 16  # rows in a fingerprint, and one in so many of them finds its nearest
+# Changes of a fingerprint that call for new points: about those of all length scales by a factor of
+# 1.6, or of some of them by 2.
+_SHIFT, _DISTORTION = 1.0, 0.4
 
 
 def candidate_count(most: int, size: int) -> int:
@@ -92,7 +95,7 @@ def ranks(prior: Prior, points: Array, valid: Array, most: int) -> Array:
 
     def choose(i: Array, now: _Greedy) -> _Greedy:
         (factor, probed, left, nearest, places), free = now, usable & (now.places == 0)
-        is_open = left > _EXHAUSTED * floor
+        is_open = left > EXHAUSTED * floor
         gains = xp.fmax(xp.einsum("ij,ij->j", probed, probed) / (left + floor), 0)
         best = xp.where(free, xp.where(is_open, 1 + gains / floor, -nearest), -np.inf).argmax()
         earlier = factor[:i] if prior.eager else factor
@@ -112,9 +115,14 @@ def ranks(prior: Prior, points: Array, valid: Array, most: int) -> Array:
 
 
 def fingerprint(prior: Prior, points: Array, valid: Array, most: int) -> Array:
-    """For a few rows, which of some others is the most correlated; and about how strongly."""
+    """For a few rows and some others, log(1 - correlation); 0 where the two are one."""
     matrix = _sample(prior, points, valid, min(_COMPARED, len(points)), most)[2]
-    xp = namespace(matrix)
     others = with_diagonal(matrix, 0 * matrix[0])[::_STEP]
-    lost = xp.log((1 - others.max(axis=1)).clip(JITTER[matrix.dtype]))
-    return xp.append(others.argmax(axis=1), lost.mean().round())
+    return namespace(matrix).log((1 - others).clip(JITTER[matrix.dtype]))
+
+
+def alike(first: Array, second: Array) -> bool:
+    """Whether two fingerprints have changed little, and evenly, between the nearest rows."""
+    nearest = np.column_stack([first.argmin(axis=1), second.argmin(axis=1)])
+    change = np.take_along_axis(second - first, nearest, axis=1)
+    return bool(abs(change.mean()) < _SHIFT and change.std() < _DISTORTION)

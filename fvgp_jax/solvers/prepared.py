@@ -1,9 +1,11 @@
 """`Prepared`: data and a solver's plan for it, as one pytree."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
+from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.data.data import Data
 from fvgp_jax.solvers.protocol import Plan
 
@@ -27,6 +29,19 @@ class Prepared(Data):
 
     def padded(self, size: int) -> Data:
         return Prepared.of(self.plain().padded(size), self.plan.padded(size))
+
+
+class Learned(NamedTuple):
+    """A solver's own inputs, (M, D), as a fit left them; and the checksum of the data's."""
+
+    inputs: Array
+    checksum: Array
+
+    @staticmethod
+    def checksum_of(data: Data) -> Array:
+        """Of the observed inputs, in any order of the rows."""
+        x, valid = on_host((data.x, data.valid))
+        return np.ascontiguousarray(x[valid]).view(np.uint32).sum(axis=0, dtype=np.uint32)
 
 
 def plan_of(data: Data) -> Any:

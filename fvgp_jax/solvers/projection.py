@@ -1,8 +1,8 @@
-"""The algebra of a Gaussian whose covariance is projected on M of its own rows.
+"""The algebra of a Gaussian whose covariance is projected on M points.
 
-With K_uu = UᵀU and A = K_fu U⁻¹, the values are A v + noise for a standard normal v, (M,). The
-other rows enter by their precisions, a chunk at a time. The inducing rows follow as an ordinary
-Gaussian given those, so their noise may be 0, and with M = N all is as in the exact solver.
+With K_uu = UᵀU and A = K_fu U⁻¹, the values are A v + noise for a standard normal v, (M,). Rows
+enter by their precisions, a chunk at a time. If the points are rows, those follow as an ordinary
+Gaussian given the others, so their noise may be 0, and with M = N all is as in the exact solver.
 """
 
 import functools
@@ -20,6 +20,7 @@ from fvgp_jax._base.tuning import INDUCING_KEPT, INDUCING_ROWS
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.solvers import lapack
 from fvgp_jax.solvers.gaussian import floored_noise
+from fvgp_jax.solvers.protocol import Sites
 from fvgp_jax.solvers.triangular import cholesky, inverse, unwhiten, whiten, with_diagonal
 
 T = TypeVar("T")
@@ -34,22 +35,33 @@ def put(values: Array, index: Array, entries: Array) -> Array:
 
 
 class Layout(NamedTuple):
-    """Which rows are inducing.
+    """Where the inducing points are: at rows, or at free inputs.
 
     Attributes:
         ranks: Each row's place among them, (N,), counted from 1; 0 for the others.
         numbers, used: The row in each of the M places, and whether there is one.
+        free: The inputs, (M, D), if no row has a place.
     """
 
     ranks: Array
     numbers: Array
     used: Array
+    free: Array | None
 
     @staticmethod
-    def of(ranks: Array, most: int) -> "Layout":
+    def of(ranks: Array, most: int, free: Array | None = None) -> "Layout":
         xp, places = namespace(ranks), min(most, len(ranks))
         numbers = put(xp.full(places + 1, -1), ranks, xp.arange(len(ranks)))[1:]
-        return Layout(ranks, xp.maximum(numbers, 0), numbers >= 0)
+        return Layout(ranks, xp.maximum(numbers, 0), numbers >= 0, free)
+
+    def inputs(self, x: Array) -> Array:
+        """Those of the inducing points, (M, D), from those of all rows."""
+        return x[self.numbers] if self.free is None else self.free
+
+    def sites(self, prior: Prior, of_rows: Sites) -> Sites:
+        """Those of the inducing points, from those of the rows `numbers`."""
+        points = of_rows.points if self.free is None else prior.points(self.free)
+        return Sites(points, namespace(self, of_rows).where(self.used, of_rows.noise, np.inf))
 
     def gathered(self, values: Array) -> Array:
         """Those of the inducing rows: (N, K) to (K, M)."""
@@ -144,26 +156,30 @@ def precision_of(variance: Array, noise: Array, counts: Array) -> Array:
 
 
 class Basis(NamedTuple):
-    """The inducing rows alone.
+    """The inducing points alone.
 
     Attributes:
         upper: U, where the diagonal of K_uu has the floor of the noise. Unused places are as in I.
         whitening: U⁻¹, with zeros in the unused places.
-        noise: What the floor leaves of their noise, (M,).
+        used, observed: Which places hold a point, and which a row with its value, (M,).
+        noise: What the floor leaves of the noise of those rows, (M,); elsewhere 1.
     """
 
     upper: Array
     whitening: Array
+    used: Array
+    observed: Array
     noise: Array
 
     @staticmethod
-    def of(matrix: Array, variance: Array, noise: Array, used: Array) -> "Basis":
-        xp = namespace(matrix)
-        floor = floored_noise(variance, xp.zeros_like(variance))
-        noise = xp.where(used, floored_noise(variance, xp.where(used, noise, 0)) - floor, 0)
+    def of(matrix: Array, variance: Array, noise: Array, *, free: bool) -> "Basis":
+        """A place whose noise is infinite is unused, unless the points are `free`."""
+        xp, observed = namespace(matrix), noise != np.inf
+        floor, used = floored_noise(variance, xp.zeros_like(variance)), observed | free
+        noise = xp.where(observed, floored_noise(variance, xp.where(observed, noise, 0)) - floor, 1)
         matrix = xp.where(used[:, None] & used[None], matrix, 0)
         upper = cholesky(with_diagonal(matrix, xp.where(used, variance + floor, 1)))
-        return Basis(upper, inverse(upper) * used[None], noise)
+        return Basis(upper, inverse(upper) * used[None], used, observed, noise)
 
     def whitened(self, cross: Array) -> Array:
         """A, from K_fu. A product is twice as fast as a solve, and with pivots as accurate."""
@@ -190,7 +206,7 @@ class Projection(NamedTuple):
 
     Attributes:
         root: R, where RᵀR = I + Aᵀ P A is the precision of v given the other rows.
-        loadings: G = Uᵀ R⁻¹.
+        loadings: G = Uᵀ R⁻¹, with zeros in the places that were not observed.
         last: The factor of G Gᵀ + noise, the covariance of the inducing rows given the others.
     """
 
@@ -203,7 +219,7 @@ class Projection(NamedTuple):
         """From Aᵀ P A of the other rows."""
         xp = namespace(gram)
         root = cholesky(gram + xp.eye(len(gram), dtype=gram.dtype))
-        loadings = whiten(root, basis.upper.T)
+        loadings = whiten(root, basis.upper.T) * basis.observed[:, None]
         return Projection(root, loadings, cholesky(loadings @ loadings.T + xp.diag(basis.noise)))
 
     def regress(self, projected: Array, own: Array) -> tuple[Array, Array]:

@@ -54,6 +54,22 @@ class Sensitivity(NamedTuple):
     kept: PyTree
 
 
+class Movable(NamedTuple):
+    """Inputs of a solver's own, which a fit may learn beside the params.
+
+    Attributes:
+        start: The inputs, (M, D).
+        spacing: How far each entry is from those of its neighbours, (M, D).
+        rows: The numbers of rows that suffice to learn them.
+        steps: The most evaluations to spend on them.
+    """
+
+    start: Array
+    spacing: Array
+    rows: Array
+    steps: int
+
+
 class Plan(Protocol):
     """A pytree with what a solver works out on the host, such as an order or neighbours."""
 
@@ -70,12 +86,14 @@ class Factor(abc.ABC):
         usable: Whether C was seen to be positive definite.
         variance: The diagonal of K.
         simulates: Whether it has `simulate`.
+        has_centres: Whether it has `centres` though it is approximate.
     """
 
     sites: Sites
     usable: Array
     variance: Array
     simulates: ClassVar[bool] = False
+    has_centres: ClassVar[bool] = False
 
     @abc.abstractmethod
     def solve(self, prior: Prior, vector: Array) -> Array:
@@ -97,6 +115,18 @@ class Factor(abc.ABC):
         """C⁻¹ residual, from its `weights`. By default those are the residual itself."""
         return self.solve(prior, weights)
 
+    def centres(self, x: Array) -> Array:
+        """From the sites' inputs, those whose kernels add up to the posterior mean, (C, D)."""
+        return x
+
+    def centre_weights(self, prior: Prior, weights: PyTree) -> Array:
+        """The weights of those kernels, (C,)."""
+        return self.solved_residual(prior, weights)
+
+    def correction(self, prior: Prior, at_centres: Array, errors: Array) -> Array:
+        """The same for a draw of the data: a function with these values, plus errors, (N,)."""
+        return self.solve(prior, at_centres + errors)
+
     def as_term(self, term: Prior) -> Any:
         """What `moments` takes for the prior of one term. Arrays let all terms share its code."""
         return term
@@ -112,7 +142,7 @@ class Factor(abc.ABC):
         """For the inputs x, (N, D), of the sites. It may need the plan."""
 
     def solved_slopes(self, kept: Any) -> Array:
-        """If the solver is exact: C⁻¹ [D, S], (N, 2 Q), from what its `sensitivity` kept."""
+        """The `centre_weights` of [D, S], (C, 2 Q), from what `sensitivity` kept."""
         return kept
 
     @abc.abstractmethod
@@ -213,11 +243,25 @@ class Solver(abc.ABC):
         return False
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> Any:
-        """A quick array that is equal for two priors if the plan of one serves the other."""
+        """A quick array that tells, through `alike`, if the plan of one prior serves another."""
         return None
+
+    def alike(self, key: Any, other: Any) -> bool:
+        """Whether two results of `plan_key` are so close that one plan serves both."""
+        return np.array_equal(key, other)
 
     def thinned(self, plan: Any, x: Array) -> tuple[Plan, int] | None:
         """For a first search: a cheap plan for about 1 / n of the likelihood, and n. Else None."""
+        return None
+
+    def movable(
+        self, prior: Prior, plan: Any, x: Array, sites: Sites, gain: float
+    ) -> Movable | None:
+        """The plan's inputs, if moving them might gain so many nats a row. Else None."""
+        return None
+
+    def plan_with(self, inputs: Array, size: int) -> Plan | None:
+        """The plan for so many rows with `movable` inputs, if they are this solver's. Else None."""
         return None
 
     def shared_out(self, plan: Any, most: int) -> list[Any]:
@@ -245,6 +289,9 @@ class Solver(abc.ABC):
 
     def log_density_and_gradient(
         self, prior: Tiled, plan: Any, sites: Sites, residual: Array
-    ) -> tuple[Array, np.ndarray, Sites, Array]:
-        """If `eager`: the same, and its gradient in the flattened params, sites and residual."""
+    ) -> tuple[Any, ...]:
+        """If `eager`: the same, and its gradient in the flattened params, sites and residual.
+
+        For a `plan_with` inputs, the gradient in those follows.
+        """
         raise NotImplementedError

@@ -22,6 +22,7 @@ from fvgp_jax.optimize.search import Limits, Optimizer, Outcome
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params, merged
 from fvgp_jax.training.defaults import resolve
+from fvgp_jax.training.moving import with_inputs_learned
 from fvgp_jax.training.objective import Fit, loss_of, result
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 from fvgp_jax.training.retries import RETRIES, Retries
@@ -78,7 +79,7 @@ def fit(
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
     again = Retries.of(parameters, loss, retries)
-    warm = warm_start(loss, data, own, max_steps, again)
+    warm = with_inputs_learned(warm_start(loss, data, own, max_steps, again), max_steps)
     loss, rows = warm.loss, warm.loss.objective.data
 
     def search(problem: Retries, rule: Optimizer, points: Array) -> Outcome:

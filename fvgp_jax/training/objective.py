@@ -41,7 +41,7 @@ from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
-from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 
@@ -75,6 +75,7 @@ class Fit(NamedTuple):
         column_checksums: Of the data's column names, so that `condition` notices another order.
         planned_at: The leaves of the params for which a solver last chose its neighbours or points,
             if it did. `condition` makes the same choice.
+        learned: The inducing points, if the fit has moved them. `condition` uses them on its data.
     """
 
     params: Params
@@ -87,6 +88,7 @@ class Fit(NamedTuple):
     prior_spread: list[Array]
     column_checksums: Array
     planned_at: list[Array] | None = None
+    learned: Learned | None = None
 
 
 @pytree

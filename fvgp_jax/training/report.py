@@ -10,7 +10,7 @@ import numpy as np
 
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
-from fvgp_jax.inference.problem import check_problem
+from fvgp_jax.inference.problem import as_fitted, check_problem
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
@@ -92,7 +92,9 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     if np.ndim(found.log_likelihood):
         raise ValueError("found is a batch. Pick a member: jax.tree.map(lambda a: a[i], found).")
     bounds = jax.tree.map(Bounds, found.bounds.low, found.bounds.high)
-    loss = training_loss(model, data, found.params, bounds, None, log_prior)
+    loss = training_loss(
+        model, as_fitted(model, found, data), found.params, bounds, None, log_prior
+    )
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")

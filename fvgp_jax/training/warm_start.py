@@ -16,7 +16,7 @@ from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.multistart import OTHER_OPTIMUM, BestOf
 from fvgp_jax.optimize.search import Limits, Optimizer, run
 from fvgp_jax.solvers.exact import solver_of
-from fvgp_jax.solvers.prepared import Prepared, plan_of
+from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Plan
 from fvgp_jax.training.objective import Fit
 from fvgp_jax.training.retries import Retries
@@ -33,15 +33,16 @@ class WarmStart(NamedTuple):
     point: Array
     steps: int  # that it took
     planned_at: list[Array] | None = None  # the leaves of the params, if it made the plan
+    learned: Learned | None = None  # the plan's own inputs, if it moved them
 
     def finished(self, found: Fit) -> Fit:
         """The fit of a search that began here, with this one's steps and plan."""
         if not self.steps:
             return found
-        steps, planned_at = placed_like(
-            (on_host(found.steps) + np.int32(self.steps), self.planned_at), found
+        steps, planned_at, learned = placed_like(
+            (on_host(found.steps) + np.int32(self.steps), self.planned_at, self.learned), found
         )
-        return found._replace(steps=steps, planned_at=planned_at)
+        return found._replace(steps=steps, planned_at=planned_at, learned=learned)
 
 
 def warm_start(
@@ -84,7 +85,7 @@ def warm_start(
         steps = warm.steps + int(search.steps)
         warm = warm._replace(optimizer=informed, point=np.asarray(search.point), steps=steps)
         before, key = key, key_at(warm.point)
-        if has_moved := not np.array_equal(key, before):
+        if has_moved := not solver.alike(key, before):
             warm = replanned(warm)
         if retries is not None:  # once, and the residuals are those of all the data
             limits = Limits.of(space, _ROUGHLY, max(max_steps // 2 - warm.steps, 1))
