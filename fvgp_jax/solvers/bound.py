@@ -99,7 +99,8 @@ def _bound(source: _Source, chunks: Chunks, count: Array, *, free: bool, gradien
 
     def second_pass(*rows: Array) -> tuple[Array, PyTree]:
         block, white, precision, pull_back = seen(*rows)
-        error = block.residual - block.cross @ weights
+        # K_fu times the weights would round otherwise than the first pass, which P magnifies.
+        error = block.residual - white @ mean
         if to_cross is None:
             return precision @ error**2, None
         pulled = (to_cross.T @ white.T).T  # in the memory order of K_fu

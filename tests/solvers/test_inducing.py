@@ -240,6 +240,20 @@ def test_moved_points_keep_their_levels():
     assert np.isin(z[:, 2], x[:, 2]).all() and not np.isin(z[:, 0], x[:, 0]).all()
 
 
+def test_noise_free_data_has_a_steady_gradient_and_a_fit_that_converges():
+    x = np.random.default_rng(0).uniform(size=(400, 1))
+    model, data = (
+        fv.Model(fv.kernels.matern52, solver=fv.Inducing(40)),
+        fv.Data(x, np.sin(4 * x[:, 0])),
+    )
+    found = fv.fit(model, data)
+    assert found.converged and found.params["noise_variance"] < 1e-8
+    params, rows = jax.device_get((found.params, fv.prepare(model, found, data)))
+    nudged = (params | {"lengthscale": params["lengthscale"] + 1e-11 * i} for i in range(5))
+    slopes = [gradient_of(Tiled(model, p), rows)[1] * flat(p) for p in nudged]
+    assert np.ptp(slopes, axis=0).max() < 0.2
+
+
 def test_the_order_of_the_rows_does_not_matter():
     rng = np.random.default_rng(0)
     x = rng.integers(70, size=(4500, 2)) / 70  # with repeats, and enough for a search on a sample
