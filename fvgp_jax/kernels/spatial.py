@@ -163,12 +163,7 @@ class OnSphere(Wrapper):
                 f"Latitudes run from -90 to 90 degrees, but column {self.latitude} holds "
                 f"{latitude[beyond][0]:g}. OnSphere takes the longitude first."
             )
-        # One place gets exactly one set of coordinates: at 180° east or west, and at a pole.
-        east = xp.radians(longitude - 360 * xp.floor((longitude + 180) / 360))
-        north = xp.radians(latitude)
-        ring = xp.where(abs(latitude) == 90, xp.sin(xp.radians(90 - abs(latitude))), xp.cos(north))
-        unit = xp.stack([ring * xp.cos(east), ring * xp.sin(east), xp.sin(north)], axis=1)
-        return xp.where(beyond[:, None], xp.nan, self.radius * unit)
+        return xp.where(beyond[:, None], xp.nan, self.radius * unit_vectors(longitude, latitude))
 
     def defaults(self, hints: Hints) -> Defaults:
         places = self.in_space(hints.x)
@@ -194,6 +189,16 @@ class OnSphere(Wrapper):
             raise ValueError(f"OnSphere needs degrees, but column {column.name!r} holds {column}.")
         seen = columns[east], columns[east], columns[north]  # what x, y and z are made from
         return type(self)(convert(self.kernel, params, seen), east, north, self.radius)
+
+
+def unit_vectors(longitude: Array, latitude: Array) -> Array:
+    """From degrees, (N,) each, to places on the unit sphere, (N, 3)."""
+    xp = namespace(longitude, latitude)
+    # One place gets exactly one set of coordinates: at 180° east or west, and at a pole.
+    east = xp.radians(longitude - 360 * xp.floor((longitude + 180) / 360))
+    north = xp.radians(latitude)
+    ring = xp.where(abs(latitude) == 90, xp.sin(xp.radians(90 - abs(latitude))), xp.cos(north))
+    return xp.stack([ring * xp.cos(east), ring * xp.sin(east), xp.sin(north)], axis=1)
 
 
 def _for_all_axes(lengths: Parameter) -> Parameter:

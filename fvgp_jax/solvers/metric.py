@@ -24,7 +24,7 @@ from fvgp_jax.data.schema import Column
 from fvgp_jax.kernels.base import Kernel, Wrapper, parts_of
 from fvgp_jax.kernels.composed import Product, Sum
 from fvgp_jax.kernels.coregional import Coregional
-from fvgp_jax.kernels.spatial import OnSphere
+from fvgp_jax.kernels.spatial import OnSphere, unit_vectors
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.columns import numbers_of
 from fvgp_jax.parameters.hints import Hints
@@ -76,9 +76,9 @@ class View(NamedTuple):
     def _on_sphere(self, points: np.ndarray) -> np.ndarray:
         if not self.angles.any():
             return points[:, :0]
-        east, north = (np.radians(points[:, self.angles == i].astype(float)) for i in (1, 2))
-        unit = np.cos(north) * np.cos(east), np.cos(north) * np.sin(east), np.sin(north)
-        return np.hstack(unit) / np.radians(self.units[self.angles == 2])
+        east, north = (np.argmax(self.angles == i) for i in (1, 2))
+        degrees = points[:, [east, north]].astype(float)
+        return unit_vectors(*degrees.T) / np.radians(self.units[north])
 
     def finest(self) -> "Metric":
         """For a `Metric`, that of one view in which points are near only if they are so in all."""
