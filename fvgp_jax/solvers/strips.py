@@ -7,7 +7,6 @@ products, which XLA does fast.
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
@@ -119,21 +118,11 @@ def _invert(panels: list[Panel]) -> tuple[list[Array], Array]:
     return strips, weights
 
 
-@jax.custom_jvp
-def _as_symmetric(upper: Array) -> Array:
-    """Cholesky's factorisation reads one triangle, but its derivative reads both."""
-    return upper
-
-
-_as_symmetric.defjvps(lambda change, *_: jnp.triu(change) + jnp.triu(change, 1).T)
-
-
 def _invert_by_solves(system: System) -> tuple[list[Array], Array, Array]:
     """The same as `_invert`, and the log density, by LAPACK alone: a quarter more arithmetic."""
     size = len(system.noise)
     padded = [jnp.pad(strip.T, ((0, 0), (size - len(strip), 0))) for strip in system.strips]
-    matrix = _as_symmetric(jnp.vstack(padded))
-    ((upper, _, white),), value = eliminate(system._replace(strips=(matrix,)))
+    ((upper, _, white),), value = eliminate(system._replace(strips=(jnp.vstack(padded),)))
     strips = []
     for height, width in (strip.shape for strip in system.strips):
         trailing, rows = upper[-height:, -height:], jnp.eye(width, height, dtype=upper.dtype)

@@ -15,8 +15,20 @@ from fvgp_jax.solvers import lapack
 _RIDGE = 100  # rounding units, which a sum of many products may be off by
 
 
+@jax.custom_jvp
+def _as_symmetric(upper: Array) -> Array:
+    """XLA's factorisation reads one triangle, but its derivative reads both."""
+    return upper
+
+
+_as_symmetric.defjvps(lambda change, *_: jnp.triu(change) + jnp.triu(change, 1).T)
+
+
 def cholesky(matrix: Array, less: Array | None = None) -> Array:
-    """U for a symmetric matrix, (N, N), minus less lessᵀ; NaN if that is not positive definite."""
+    """U for a symmetric matrix, (N, N), minus less lessᵀ; NaN if that is not positive definite.
+
+    Only the upper triangle counts, for derivatives too.
+    """
     if isinstance(matrix, np.ndarray):
         upper = np.ascontiguousarray(np.triu(matrix))
         with threads_for(len(upper) ** 3 / 6):
@@ -26,7 +38,7 @@ def cholesky(matrix: Array, less: Array | None = None) -> Array:
         return upper
     matrix, half = matrix if less is None else matrix - less @ less.T, len(matrix) // 2
     if len(matrix) <= MAX_POINTS:  # XLA calls the same OpenBLAS, which crashes not far beyond
-        return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+        return jax.lax.linalg.cholesky(_as_symmetric(matrix).T, symmetrize_input=False).T
     first = cholesky(matrix[:half, :half])
     below = whiten(first, matrix[:half, half:].T)
     return jnp.block([[first, below.T], [0 * below, cholesky(matrix[half:, half:], below)]])
