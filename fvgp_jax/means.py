@@ -1,5 +1,9 @@
-"""Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D)."""
+"""Prior means: functions `mean(x, params) -> (N,)` of the raw inputs x, (N, D).
 
+A mean that picks columns says so through the methods `for_columns` and `inputs`, as `Linear` does.
+"""
+
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -84,7 +88,13 @@ class Linear:
                 "levels have no order. For an offset per level, add OnColumns(kernels.linear, "
                 "that column) to the kernel."
             )
-        return Linear(numbers)
+        by_number = copy.copy(self)
+        Linear.__init__(by_number, numbers)
+        return by_number
+
+    def inputs(self, columns: tuple[Column, ...]) -> tuple[Column, ...]:
+        """Those of these columns along which `slope` and `origin` run."""
+        return tuple(columns[i] for i in numbers_of(self.columns, columns))
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Model:
 
     def with_column_numbers(self, schema: Schema, width: int) -> "Model":
         """The same model for data of this schema: it picks columns by number, and knows codes."""
-        if type(self.mean) is means.Linear:
+        if hasattr(self.mean, "for_columns"):
             mean = self.mean.for_columns(schema.of_width(width))
             if mean != self.mean:
                 return replace(self, mean=mean).with_column_numbers(schema, width)

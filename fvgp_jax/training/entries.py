@@ -13,9 +13,8 @@ from fvgp_jax._base.arrays import is_traced
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import DURATION, NUMBER, TIME, Column, are_names
 from fvgp_jax.kernels.base import Columns, as_kernel, parts_of
-from fvgp_jax.means import Linear
 from fvgp_jax.model.model import Model
-from fvgp_jax.parameters.columns import Unit, numbers_of
+from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.trees import Params
 
 _TIMES = TIME, DURATION
@@ -38,8 +37,8 @@ def entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Col
     """For each entry of the params: its name, and a column in whose units it is."""
     columns = data.schema.of_width(data.x.shape[1])
     seen = columns if model.features is None else ()
-    if isinstance(model.mean, Linear):
-        columns = tuple(columns[i] for i in numbers_of(model.mean.columns, columns))
+    if hasattr(model.mean, "for_columns"):
+        columns = model.mean.inputs(columns)
     readers = [
         (own, as_kernel(part).units(own), inputs)
         for part, own, inputs in parts_of(model.kernel, params, seen)
