@@ -1,9 +1,11 @@
-"""`Inducing` on power_plant, beside the sparse GPs of GPJax and GPyTorch.
+"""`Inducing` on power_plant and on simulated waves, beside the sparse GPs of GPJax and GPyTorch.
 
 All have Matérn-3/2, a constant mean and the same bound, in float64. Times run from arrays to
 predictions, with compilation. The peers start from k-means on standardised inputs and use L-BFGS-B:
 with the points held, or for so many steps with the points learned too.
 """
+
+from itertools import product
 
 import numpy as np
 from scipy.cluster.vq import kmeans2
@@ -13,13 +15,14 @@ from benchmarks.harness import arguments, header, isolated, load, once
 from benchmarks.large import report
 
 TOLERANCE = 1e-2  # nats, for every search
+REACH = 3  # the peers search their points in this unit. Of 1, 3 and 10, and Adam, it is the best
 
 
-def fvgp_jax(x, y, x_test, points):
+def fvgp_jax(x, y, x_test, points, steps):
     import fvgp_jax as fv
 
     def call():
-        model, data = fv.Model(solver=fv.Inducing(points)), fv.Data(x, y)
+        model, data = fv.Model(solver=fv.Inducing(points, steps)), fv.Data(x, y)
         found = fv.fit(model, data, tolerance=TOLERANCE)
         post = fv.condition(model, found, data)
         return np.array(fv.predict(post, x_test, with_noise=True)), float(found.log_likelihood)
@@ -118,13 +121,14 @@ def peer(library, x, y, x_test, points, steps):
         theta = np.r_[0, 0, np.log(0.1), np.full(x.shape[1], np.log(1.4))]
 
         def flat(free):
-            value, slopes = loss(np.split(free, [len(theta)]))
-            return value, np.concatenate(slopes)
+            value, slopes = loss(np.split(units * free, [len(theta)]))
+            return value, units * np.concatenate(slopes)
 
         first = np.r_[theta, start.ravel()] if steps else theta
+        units = np.where(np.arange(len(first)) < len(theta), 1, REACH)
         options = {"maxiter": steps or 200, "ftol": TOLERANCE / len(y)}
-        found = minimize(flat, first, jac=True, method="L-BFGS-B", options=options)
-        theta, moved = np.split(found.x, [len(theta)])
+        found = minimize(flat, first / units, jac=True, method="L-BFGS-B", options=options)
+        theta, moved = np.split(units * found.x, [len(theta)])
         mean, variance = predict(theta, moved.reshape(start.shape) if steps else start, z_test)
         prediction = np.array([y.mean() + y.std() * mean, y.var() * variance])
         return prediction, -found.fun - len(y) * np.log(y.std())
@@ -133,29 +137,37 @@ def peer(library, x, y, x_test, points, steps):
     return {"later": seconds, "prediction": prediction, "likelihood": likelihood}
 
 
+def waves():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(10_000, 4))
+    y = np.sin(2 * x[:, 0] * x[:, 1]) + np.cos(2 * x[:, 2]) * x[:, 3]
+    return x, y + 0.2 * rng.normal(size=len(y))
+
+
 def main():
     args = arguments(
         __doc__,
         data=True,
-        points=[200, 400, 500],
+        sets=["power_plant", "waves"],
+        points=[200],
+        steps=[0, 10, 20, 50],
         peers=["gpjax", "gpytorch"],
-        peer_points=[200],
-        steps=[0, 10, 30, 100],
+        peer_steps=[0, 10, 30, 100],
         threads=[1, 2],
     )
-    x, y = load(args.data, "regression", "power_plant")
-    test, train = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 10])
-    arrays = x[train], y[train], x[test]
-    header("power_plant, N = 8,612", "seconds", "peak GB", "bound", "RMSE", "CRPS", "95% coverage")
-    for points in args.points:
-        report(f"Inducing({points})", isolated(fvgp_jax, *arrays, points), y[test])
-    for name in args.peers:
-        for points in args.peer_points:
-            for steps in args.steps:
-                job = peer, globals()[name], *arrays, points, steps
-                results = [isolated(*job, threads=threads) for threads in args.threads]
-                how = f"learned for {steps} steps" if steps else "held"
-                report(f"{name}, {points} {how}", min(results, key=lambda r: r["later"]), y[test])
+    for name in args.sets:
+        x, y = waves() if name == "waves" else load(args.data, "regression", name)
+        test, train = np.split(np.random.default_rng(0).permutation(len(y)), [len(y) // 10])
+        arrays, scores = (x[train], y[train], x[test]), ("bound", "RMSE", "CRPS", "95% coverage")
+        header(f"{name}, N = {len(train):,}", "seconds", "peak GB", *scores)
+        for points, steps in product(args.points, args.steps):
+            result = isolated(fvgp_jax, *arrays, points, steps)
+            report(f"Inducing({points}, steps={steps})", result, y[test])
+        for library, points, steps in product(args.peers, args.points, args.peer_steps):
+            job = peer, globals()[library], *arrays, points, steps
+            results = [isolated(*job, threads=threads) for threads in args.threads]
+            how = f"learned for {steps} steps" if steps else "held"
+            report(f"{library}, {points} {how}", min(results, key=lambda r: r["later"]), y[test])
 
 
 if __name__ == "__main__":
