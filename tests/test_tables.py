@@ -249,6 +249,8 @@ def test_outputs_are_matched_by_name_when_data_is_added(outputs):
     more = fv.Data.from_outputs(FRAME[["b", "a"]][:2], METALS[["Zn"]][:2])
     added = fv.append(outputs, more).data
     np.testing.assert_array_equal(added.x[-2:], np.c_[X[:2], [1, 1]])
+    with pytest.raises(ValueError, match=r"x_new has the columns \['c', 'd'\], which the train"):
+        fv.predict(outputs, FRAME.assign(c=0, d=0))
     with pytest.raises(ValueError, match=r"more has the columns \['Pb'\]"):
         fv.append(outputs, fv.Data.from_outputs(FRAME, {"Pb": Y}))
     gp = fvGP(2, 1, 2, FRAME, METALS, np.ones(4), variances=0.1)

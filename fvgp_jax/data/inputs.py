@@ -140,6 +140,12 @@ def _matched(table: Table, known: Array, schema: Schema, name: str) -> Array:
         array = array.reshape(array.size // dimension, dimension)
     if array.ndim == 2 and (array.shape[1] == dimension or (schema.names and table.schema.names)):
         array = schema.aligned(array, table.schema, name, known)
+    if schema.names and table.schema.names and array.shape[-1] > dimension:
+        surplus = [label for label in table.schema.labels if label not in schema.labels]
+        raise ValueError(
+            f"{name} has the columns {surplus}, which the training inputs do not have. Pass only "
+            f"{list(schema.labels)}."
+        )
     if array.ndim != 2 or array.shape[1] != dimension:
         raise ValueError(
             f"{name} has shape {array.shape} but the training inputs have shape {known.shape}. "

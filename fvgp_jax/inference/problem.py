@@ -91,16 +91,21 @@ def planning_params(fitted: Any) -> Params:
 def as_fitted(model: Model, found: Any, data: Data) -> Data:
     """The data with what a fit has `Learned`, if on these inputs: others may lie elsewhere."""
     learned = getattr(found, "learned", None)
-    if (
-        learned is None
-        or plan_of(data) is not None
-        or is_traced(learned.checksum, data.x, data.valid)
-    ):
+    if learned is None or plan_of(data) is not None or is_traced(learned, data.x, data.valid):
         return data
     if not np.array_equal(learned.checksum, Learned.checksum_of(data)):
         return data
-    solver = solver_of(check_problem(model, data))
-    return Prepared.of(data, solver.plan_with(learned.inputs, len(data.y)))
+    model = check_problem(model, data)
+    if learned.inputs is None:
+        return settled(model, planning_params(found), data) or data
+    return Prepared.of(data, solver_of(model).plan_with(learned.inputs, len(data.y)))
+
+
+def settled(model: Model, params: Params, data: Data) -> Data | None:
+    """The data with the solver's `settled` plan for these params, if it has one."""
+    rows = on_host((data.x, data.valid, data.filled().noise_variance))
+    plan = solver_of(model).settled(Prior(model, params), *rows)
+    return None if plan is None else Prepared.of(data, plan)
 
 
 def prepared(model: Model, params: Params, data: Data) -> Data:

@@ -114,7 +114,7 @@ RECORDS = {
     "Inducing": _plain(Inducing, "points steps"),
     "Chosen": _plain(Chosen, "points ranks order size sample_size free"),
     "StateSpace": _plain(StateSpace, "harmonics"),
-    "Vecchia": _plain(Vecchia, "neighbors"),
+    "Vecchia": _plain(Vecchia, "neighbors memory_limit"),
     "Groups": _plain(Groups, "columns sizes width numbers"),
     "Model": _plain(Model, "kernel mean noise features solver"),
     "Schema": Record(

@@ -67,7 +67,7 @@ def log_density(
     """
     within: Array | float = 0.0
     if plan.offsets is not None:
-        repeats = Repeats.of(sites, prior.variance(sites.points), plan.offsets)
+        repeats = Repeats.of(prior, sites, plan.offsets)
         within = repeats.log_density(residual).sum()
         sites, residual = repeats.merged(sites), repeats.pooled(residual)
     if uncertain is None or plan.groups is None:

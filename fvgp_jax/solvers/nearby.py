@@ -62,11 +62,11 @@ class Nearby(Factor):
         )
         usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
         offsets = selection.cell_offsets(prior, sites, metric, count)
-        cells = Repeats.of(sites, variance, offsets)
+        cells = Repeats.of(prior, sites, offsets)
         return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
 
     def planned(self, prior: Prior, plan: Neighbors) -> "Nearby":
-        repeats = Repeats.of(self.sites, self.variance, plan.offsets)
+        repeats = Repeats.of(prior, self.sites, plan.offsets)
         merged = repeats.merged(self.sites)
 
         def one(numbers: Array) -> Array:

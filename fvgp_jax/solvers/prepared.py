@@ -32,9 +32,11 @@ class Prepared(Data):
 
 
 class Learned(NamedTuple):
-    """A solver's own inputs, (M, D), as a fit left them; and the checksum of the data's."""
+    """A solver's own inputs, (M, D), as a fit left them, or None if it ended on the `settled` plan;
+    and the checksum of the data's inputs.
+    """
 
-    inputs: Array
+    inputs: Array | None
     checksum: Array
 
     @staticmethod

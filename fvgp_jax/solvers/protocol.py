@@ -238,6 +238,13 @@ class Solver(abc.ABC):
         """The host's work for inputs x, (N, D). `moments` must do without it."""
         return None
 
+    def settled(self, prior: Prior, x: Array, valid: Array, known: Array) -> Plan | None:
+        """If there is one, a plan that is better near this prior, but wrong far from it.
+
+        `known` is the data's own noise, (N,).
+        """
+        return None
+
     def predicts_with_plan(self, model: Any, width: int) -> bool:
         """Whether, for inputs of so many columns, a plan may make `moments` better."""
         return False

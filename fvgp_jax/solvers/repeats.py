@@ -1,7 +1,8 @@
 """Rows that measure the same point, merged into one site without any loss.
 
 With noise dᵢ, the rows of a site tell of the function only through their mean with the weights
-1 / dᵢ. Their deviations from that mean are independent of it and of all other sites.
+1 / dᵢ. Their deviations from that mean are independent of it and of all other sites. Rows may
+also be merged that are only near, if the function's change among them is small beside the noise.
 """
 
 import math
@@ -11,8 +12,16 @@ import jax
 import jax.numpy as jnp
 
 from fvgp_jax._base.arrays import Array
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.protocol import Sites
+
+
+def change(prior: Prior, points: Array, others: Array) -> Array:
+    """The variance of the function's difference between each point and another row's: (N,)."""
+    variance = prior.variance(points)
+    between = jax.vmap(prior.covariance)(points[:, None], points[others, None])[:, 0, 0]
+    return abs(variance + variance[others] - 2 * between)
 
 
 class Repeats(NamedTuple):
@@ -22,26 +31,30 @@ class Repeats(NamedTuple):
         site: For each row, that of its site.
         source: For each site, its own row; or if that is masked, an observed one.
         share: A row's weight in the mean of its site; 0 if it is masked.
-        noise: A row's floored noise; 1 if it is masked.
+        noise, unfloored: A row's noise, and the `change` from its site's point. If the row is
+            masked, 1 and 0.
     """
 
     site: Array
     source: Array
     share: Array
     noise: Array
+    unfloored: Array
 
     @staticmethod
-    def of(sites: Sites, variance: Array, offsets: Array) -> "Repeats":
-        """From the prior variance, and how many rows earlier each row's site stands."""
-        valid, rows = sites.valid, jnp.arange(len(offsets), dtype=offsets.dtype)
+    def of(prior: Prior, sites: Sites, offsets: Array) -> "Repeats":
+        """From how many rows earlier each row's site stands."""
+        (points, _), valid, rows = sites, sites.valid, jnp.arange(len(offsets), dtype=offsets.dtype)
         site = rows - offsets
         source = jnp.where(valid, rows, rows.at[site].max(jnp.where(valid, rows, 0)))
-        noise = jnp.where(valid, floored_noise(variance, sites.finite_noise), 1)
+        is_off = valid & (points != points[source[site]]).any(axis=1)
+        own = sites.finite_noise + jnp.where(is_off, change(prior, points, source[site]), 0)
+        noise = jnp.where(valid, floored_noise(prior.variance(points), own), 1)
         unit = jax.lax.stop_gradient(noise)[source[site]]  # so that no slope overflows
         weight = valid / (noise / unit)
         total = jnp.zeros_like(weight).at[site].add(weight)[site]
         share = jnp.where(weight < total, weight / jnp.where(total > 0, total, 1), valid)
-        return Repeats(site, source, share, noise)
+        return Repeats(site, source, share, noise, own)
 
     def pooled(self, values: Array) -> Array:
         """Each site's weighted mean of values, (N, ...)."""
@@ -50,7 +63,7 @@ class Repeats(NamedTuple):
 
     def merged(self, sites: Sites) -> Sites:
         """The sites, with the noise of their means. The other rows are masked."""
-        noise = self.pooled(self.share * sites.finite_noise)
+        noise = self.pooled(self.share * self.unfloored)
         observed = sites.valid[self.source] & (self.site == jnp.arange(len(noise)))
         return Sites(sites.points[self.source], jnp.where(observed, noise, jnp.inf))
 

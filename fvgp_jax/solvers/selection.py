@@ -21,6 +21,7 @@ from fvgp_jax.model.prior import Prior
 from fvgp_jax.solvers import neighbors
 from fvgp_jax.solvers.metric import Metric
 from fvgp_jax.solvers.protocol import Sites
+from fvgp_jax.solvers.repeats import change
 
 T = TypeVar("T")
 
@@ -88,16 +89,14 @@ def cell_offsets(
 @jit(static_argnames="count")
 def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: int) -> Array:
     prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
-    variance, rows = prior.variance(points), jnp.arange(len(noise), dtype=nested.dtype)
+    rows = jnp.arange(len(noise), dtype=nested.dtype)
     hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact
     all_are_used = (sites.valid & (nested[0] - 1 == rows)).sum() <= prediction_width(count)
 
     def grown(level: Array, so_far: Array) -> Array:
         centres = nested[level + 1] - 1
-        between = jax.vmap(prior.covariance)(points[:, None], points[centres, None])[:, 0, 0]
-        change = abs(variance + variance[centres] - 2 * between) / noise
-        in_cell = jnp.zeros_like(change).at[centres].add(change)[centres]
-        return jnp.where(in_cell < hidden, centres, so_far)
+        in_cell = jnp.zeros_like(noise).at[centres].add(change(prior, points, centres) / noise)
+        return jnp.where(in_cell[centres] < hidden, centres, so_far)
 
     return rows - jax.lax.fori_loop(0, jnp.where(all_are_used, 0, levels), grown, nested[0] - 1)
 

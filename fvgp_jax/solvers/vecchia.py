@@ -1,6 +1,7 @@
 """Vecchia's approximation: each site given a few near ones. Time and memory linear in N."""
 
 import math
+import numbers
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax._base.devices import as_devices, require_in_mesh
-from fvgp_jax._base.limits import gradient_memory, require_memory
+from fvgp_jax._base.limits import MAX_MEMORY, gradient_memory, require_memory
 from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import read_only
@@ -32,7 +33,9 @@ from fvgp_jax.solvers.protocol import Factor, Sites, Solver, SystemOf
 # of the mean and of long length scales. A sample of the others places the rest: so many, or one in
 # 48 if that is more, since each step that it saves on the whole costs as much as 48 of its own.
 _LEADING, _SAMPLED, _ONE_IN = 2, 4, 48
-_LEAST_CELLS = 512  # in a likelihood, so that a search can still find a signal that it had lost
+# A likelihood keeps about so many cells, from which a search can find a signal that it had lost. It
+# uses them if they hold so many rows on average.
+_LEAST_CELLS, _WORTH_MERGING = 256, 4
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over the unit interval
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
@@ -48,6 +51,14 @@ class _Survey(NamedTuple):
     metric: Metric
     variances: np.ndarray
 
+    def plan(self, offsets: Array, valid: Array, count: int) -> Neighbors:
+        """For the sites that the rows' offsets, (N,), make."""
+        points, noise = self.sites
+        rows = np.bincount((np.arange(len(valid)) - offsets)[valid], minlength=len(noise))
+        sites = Sites(points, np.where(rows > 0, noise / rows.clip(1), np.inf).astype(noise.dtype))
+        sets = selection.in_sequence(self.rest, sites, self.metric, count)[: len(valid)]
+        return read_only(Neighbors.of(_sample_first(np.array(sets)), offsets, self.groups))
+
 
 # The latest plan, and all that it followed from: conditioning on a fit asks for it again.
 _latest: deque[tuple[Model, list[np.ndarray], Neighbors]] = deque(maxlen=1)
@@ -61,15 +72,23 @@ class Vecchia(Solver):
         neighbors: How many earlier points each conditional of the likelihood depends on. Time
             grows about as its square. A prediction uses twice as many, and 20 more.
         devices: JAX devices to shard the conditionals over.
+        memory_limit: The bytes that one call may need. A fit takes about 1.5 kB for each point.
     """
 
     neighbors: int = 20
     devices: Sequence[Any] | None = None
+    memory_limit: float = MAX_MEMORY
     exact: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_count(self.neighbors, "neighbors")
         object.__setattr__(self, "devices", as_devices(self.devices))
+        if not (isinstance(self.memory_limit, numbers.Real) and float(self.memory_limit) > 0):
+            raise ValueError(f"memory_limit must be bytes above zero, not {self.memory_limit!r}.")
+
+    @property
+    def max_memory(self) -> float:
+        return self.memory_limit
 
     def __str__(self) -> str:
         return f"Vecchia(neighbors={self.neighbors})"
@@ -80,12 +99,14 @@ class Vecchia(Solver):
     def memory(self, size: int) -> tuple[float, float]:
         count = self._count(size)
         matrices = gradient_memory(selection.prediction_width(count))
-        return 16.0 * size * (count + 1) + matrices, size * (96.0 + 12 * (count + 1))
+        return size * (900.0 + 28 * (count + 1)) + matrices, size * (144.0 + 12 * (count + 1))
 
     def check(self, size: int, plan: Any, *, eager: bool) -> None:
         require_in_mesh(self.devices)
         call = f"Vecchia with {self.neighbors:,} neighbours for {size:,} points"
-        require_memory(self.memory(size)[0] / 8, call, "Use fewer neighbours.")
+        need = self.memory(size)[0]
+        advice = f"Use fewer neighbours, or if you have the memory, memory_limit={1.1 * need:.1e}."
+        require_memory(need / 8, call, advice, self.memory_limit)
         if plan is not None and not isinstance(plan, Neighbors):
             raise ValueError("data was prepared for another solver. Call prepare with this model.")
         if plan is not None and plan.sets.shape[1] != self._count(size) + 1:
@@ -95,60 +116,47 @@ class Vecchia(Solver):
             )
 
     def plan(self, prior: Prior, x: Array, valid: Array) -> Neighbors:
-        survey = _surveyed(prior, x, valid)
-        (points, noise), metric, groups = survey.sites, survey.metric, survey.groups
-        size, (x, valid) = len(noise), on_host((x, valid))
-        key = [
-            np.array(a)
-            for a in jax.tree.leaves((self._count(len(x)), prior.params, x, valid, noise, metric))
-        ]
+        survey, (x, valid) = _surveyed(prior, x, valid), on_host((x, valid))
+        count = self._count(len(x))
+        given = count, prior.params, x, valid, survey.sites.noise, survey.metric
+        key = list(map(np.array, jax.tree.leaves(given)))
         for model, known, plan in tuple(_latest):
-            if (
-                model == prior.model
-                and len(key) == len(known)
-                and all(map(np.array_equal, key, known))
-            ):
+            alike = model == prior.model and len(key) == len(known)
+            if alike and all(map(np.array_equal, key, known)):
                 return plan
-        offsets = self._cell_offsets(survey, valid)
-        if offsets is None:  # equal inputs stay equal as the parameters move; features may not
-            offsets = selection.repeat_offsets(x, valid)
-        rows = np.bincount((np.arange(len(valid)) - offsets)[valid], minlength=size)
-        sites = Sites(points, np.where(rows > 0, noise / rows.clip(1), np.inf).astype(noise.dtype))
-        sets = selection.in_sequence(survey.rest, sites, metric, self._count(len(valid)))
-        plan = read_only(Neighbors.of(_sample_first(np.array(sets[: len(valid)])), offsets, groups))
+        # Equal inputs stay equal as the parameters move; equal features may not.
+        plan = survey.plan(selection.repeat_offsets(x, valid), valid, count)
         _latest.append((prior.model, key, plan))
         return plan
+
+    def settled(self, prior: Prior, x: Array, valid: Array, known: Array) -> Neighbors | None:
+        """Where the noise hides the differences of near rows, they merge: a few of them would tell
+        little of long length scales and of the mean, and many cost time.
+        """
+        levels = min(int(math.log(max(valid.sum() / _LEAST_CELLS, 1), GROWTH)), NESTED)
+        if GROWTH**levels < _WORTH_MERGING or (survey := _surveyed(prior, x, valid)).groups:
+            return None
+        (points, noise), count = survey.sites, self._count(len(x))
+        noise = np.where(pad_rows(valid, len(noise)), noise + pad_rows(known, len(noise)), np.inf)
+        survey = survey._replace(sites=Sites(points, noise))
+        cells = selection.cell_offsets(prior, survey.sites, survey.metric, count, levels)
+        offsets = np.asarray(cells)[: len(x)]
+        if _WORTH_MERGING * np.sum(valid & (offsets == 0)) > valid.sum():
+            return None
+        return survey.plan(offsets, valid, count)
 
     def predicts_with_plan(self, model: Model, width: int) -> bool:
         return bool(partial_views(model, width))
 
     def plan_key(self, prior: Prior, x: Array, valid: Array) -> np.ndarray:
-        _, _, (points, noise), metric, variances = survey = _surveyed(prior, x, valid)
-        offsets = self._cell_offsets(survey, on_host(valid))
-        cells = 0 if offsets is None else np.round(2 * np.log(np.sum(offsets == 0)))
+        _, _, (points, noise), metric, variances = _surveyed(prior, x, valid)
         with np.errstate(all="ignore"):
             cycles = np.ptp(points, axis=0) / metric.periods
             # Among several views, the choice also follows the sizes of the terms and of the noise.
             sizes = np.r_[variances, np.median(noise)] if len(variances) > 1 else np.ones(1)
             shares = np.log(np.maximum(sizes / sizes.sum(), 1e-6))
         parts = metric.units, metric.drifts, metric.shear, np.round(cycles / _PHASE), shares.round()
-        return np.nan_to_num(np.concatenate((*parts, cells), axis=None))
-
-    def _cell_offsets(self, survey: _Survey, valid: Array) -> Array | None:
-        """Where noise drowns the signal, a few neighbours say nothing of the length scales. Then
-        near rows merge until the two are about equal. Else None.
-        """
-        groups, prior, sites, metric, variances = survey
-        with np.errstate(all="ignore"):
-            rows = np.fmin(np.median(sites.noise) / variances.sum(), valid.sum() / _LEAST_CELLS)
-        if groups or not rows >= GROWTH:
-            return None
-        levels = int(min(math.log(rows, GROWTH), NESTED))
-        sites = sites._replace(
-            noise=np.where(pad_rows(valid, len(sites.noise)), sites.noise, np.inf)
-        )
-        offsets = selection.cell_offsets(prior, sites, metric, self._count(len(valid)), levels)
-        return np.asarray(offsets)[: len(valid)]
+        return np.nan_to_num(np.concatenate(parts, axis=None))
 
     def thinned(self, plan: Neighbors, x: Array) -> tuple[Neighbors, int]:
         """The leading conditionals, and a sample of the rest that is weighted to stand for all.

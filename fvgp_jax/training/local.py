@@ -26,6 +26,7 @@ from fvgp_jax.training.moving import with_inputs_learned
 from fvgp_jax.training.objective import Fit, loss_of, result
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 from fvgp_jax.training.retries import RETRIES, Retries
+from fvgp_jax.training.settling import settle
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -94,24 +95,24 @@ def fit(
         objective = replace(loss.objective, prior=prior, data=None)
         return Retries.of(tree, replace(loss, objective=objective, space=space), retries)
 
-    def from_its_start(problem: Retries) -> Outcome:
-        space = problem.loss.space
-        rule = LBFGS() if optimizer is None else Optax.of(optimizer, space)
-        return search(
-            replace(problem, loss=problem.loss.with_data(rows)), rule, spread_starts(space, 1)
-        )
+    def rule_in(space: Space) -> Optimizer:
+        return LBFGS() if optimizer is None else Optax.of(optimizer, space)
 
+    def from_its_start(problem: Retries) -> Outcome:
+        space, problem = problem.loss.space, replace(problem, loss=problem.loss.with_data(rows))
+        return search(problem, rule_in(space), spread_starts(space, 1))
+
+    problem, ended = replace(again, loss=loss), None
     if others:
         problems = list(map(listed_start, [first, *others]))
         traced = loss.is_traced() or is_traced(problems)
-        problem, outcome = _best_problem(from_its_start, problems, tolerance, traced=traced)
-        loss = problem.loss.with_data(rows)
-    else:
-        points = warm.point[None] if count == 1 else spread_starts(loss.space, count)
-        looked = warm.steps > 0 and count == 1
-        again = replace(again, loss=loss, most=0 if looked else again.most)
-        outcome = search(again, warm.optimizer, points)
-    return warm.finished(result(loss, outcome, data))
+        problem, ended = _best_problem(from_its_start, problems, tolerance, traced=traced)
+        problem = replace(problem, loss=problem.loss.with_data(rows))
+        warm = warm._replace(optimizer=rule_in(problem.loss.space))
+    elif count > 1 or not warm.steps:  # else the warm start has made the retries
+        ended = search(problem, warm.optimizer, spread_starts(loss.space, count))
+    warm, outcome = settle(warm, problem, ended, data, tolerance, max_steps)
+    return warm.finished(result(warm.loss, outcome, data))
 
 
 def _best_problem(

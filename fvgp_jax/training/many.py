@@ -25,6 +25,7 @@ from fvgp_jax.optimize.workers import map_unordered
 from fvgp_jax.parameters.hints import starts_of
 from fvgp_jax.parameters.trees import Params, as_params, merged
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.training.defaults import init_params, resolve
 from fvgp_jax.training.local import fit
 from fvgp_jax.training.objective import Fit
@@ -89,8 +90,17 @@ def fit_many(
     one_stream = devices or client or not on_cpu(datasets[0])
     fitting = max_memory / _memory(model, int(lengths.max()))
     threads = 1 if one_stream else int(np.clip(fitting, 1, cores()))
+    kinds: dict[Any, list[int]] = {}  # only members whose plans are built alike can be stacked
+    for i, data in enumerate(datasets):
+        kinds.setdefault(jax.tree.structure(plan_of(data)), []).append(i)
+    room = max_memory / threads, len(devices or [None])
     chunks, sizes = zip(
-        *_chunks(model, lengths, max_memory / threads, len(devices or [None])), strict=True
+        *(
+            (members[chunk], size)
+            for members in map(np.array, kinds.values())
+            for chunk, size in _chunks(model, lengths[members], *room)
+        ),
+        strict=True,
     )
     tasks = [
         (on_host([datasets[i] for i in chunk]), size, on_host(numbers), first)

@@ -75,7 +75,8 @@ class Fit(NamedTuple):
         column_checksums: Of the data's column names, so that `condition` notices another order.
         planned_at: The leaves of the params for which a solver last chose its neighbours or points,
             if it did. `condition` makes the same choice.
-        learned: The inducing points, if the fit has moved them. `condition` uses them on its data.
+        learned: The inducing points if it moved them, or a mark if it merged near rows. On the same
+            inputs, `condition` does likewise.
     """
 
     params: Params

@@ -1,5 +1,6 @@
 """`fit_global` and `find_optima`: searches of the whole range of the parameters."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import Fit, Steps, loss_of, result, training_loss
 from fvgp_jax.training.priors import LogPrior, Priors
-from fvgp_jax.training.retries import RETRIES, Retries
+from fvgp_jax.training.retries import Retries
+from fvgp_jax.training.settling import settle
 from fvgp_jax.training.warm_start import warm_start
 
 
@@ -49,9 +51,11 @@ def fit_global(
     loss = loss_of(parameters, model, data, priors, log_prior, Steps.THOUSANDS)
     loss.space.require_bounded("fit_global")
     method, limits = Evolution(population, generations), Limits.of(loss.space, tolerance)
-    warm = warm_start(loss, data, retries=Retries.of(parameters, loss))
-    retries = Retries.of(parameters, warm.loss, 0 if warm.steps else RETRIES)  # else they are done
-    outcome = implicit.solve(method, warm.loss, limits, key, retries, warm.point)
+    again = Retries.of(parameters, loss)
+    warm = warm_start(loss, data, retries=again)
+    again = replace(again, loss=warm.loss, most=0 if warm.steps else again.most)  # 0: they are done
+    ended = implicit.solve(method, warm.loss, limits, key, again, warm.point)
+    warm, outcome = settle(warm, again, ended, data, tolerance)
     return warm.finished(result(warm.loss, outcome, data))
 
 

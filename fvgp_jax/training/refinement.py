@@ -8,6 +8,7 @@ from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.posterior import condition, solved
 from fvgp_jax.inference.prediction import moments_at
+from fvgp_jax.inference.problem import settled
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.parameters.trees import Params
@@ -29,7 +30,8 @@ def advice(model: Model, params: Params, data: Data, loss: Loss, root: Array) ->
         return ""
     data, origin = data.plain(), 0 * loss.space.start
     checked = replace(loss.objective.model, solver=finer)
-    other = loss_in(loss.space, checked, data, loss.objective.prior, Steps.FEW)
+    rows = settled(checked, params, data) or data
+    other = loss_in(loss.space, checked, rows, loss.objective.prior, Steps.FEW)
     change = other.with_gradient(origin)[1] - loss.with_gradient(origin)[1]
     errors = np.linalg.norm(root, axis=1)
     newton_step = root @ (root.T @ np.asarray(change))

@@ -70,7 +70,7 @@ def warm_start(
     def replanned(warm: WarmStart) -> WarmStart:
         params = space.params(warm.point)
         plan = plan_of(prepared(model, params, data).padded(len(loss.objective.data.y)))
-        return warm._replace(loss=_with_plan(loss, plan), planned_at=jax.tree.leaves(params))
+        return warm._replace(loss=with_plan(loss, plan), planned_at=jax.tree.leaves(params))
 
     key, resumed = key_at(warm.point), rule  # a new plan keeps the curvature
     warm = warm._replace(planned_at=jax.tree.leaves(space.unflatten(space.start)))
@@ -78,7 +78,7 @@ def warm_start(
         thinned = solver.thinned(plan_of(warm.loss.objective.data), data.x)
         if thinned is None or warm.steps >= max_steps // 2:
             break
-        part, factor = _with_plan(loss, thinned[0]), thinned[1]
+        part, factor = with_plan(loss, thinned[0]), thinned[1]
         limits = Limits.of(space, _ROUGHLY, min(_STEPS, max_steps // 2 - warm.steps))
         search = run(resumed, part, limits, warm.point)
         resumed, informed = (optimizer or LBFGS.continuing(search, n) for n in (1, factor))
@@ -101,5 +101,6 @@ def warm_start(
     return warm
 
 
-def _with_plan(loss: Loss, plan: Plan) -> Loss:
+def with_plan(loss: Loss, plan: Plan) -> Loss:
+    """The same loss with another plan for its data."""
     return loss.with_data(Prepared.of(loss.objective.data, jax.device_put(plan)))

@@ -1,5 +1,7 @@
 """Vecchia with terms that read few distinct values, against the exact solver."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import oracles
@@ -80,3 +82,13 @@ def test_soil_types_beside_a_field(tmp_path):
     prepared = fv.prepare(post.model, post.params, data)
     fv.save(tmp_path / "data.npz", prepared)
     assert_close(flat(fv.load(tmp_path / "data.npz").plan), flat(prepared.plan), 0)
+
+
+def test_members_of_a_batch_may_have_unlike_groups():
+    model, y = fv.Model(Sum(day=DAY), solver=fv.Vecchia(31)), oracles.problem(24)[1]
+    members = [
+        fv.Data({"day": days, "other": y}, y) for days in (np.arange(24) // 3, np.arange(24))
+    ]
+    got = fv.fit_many(model, members, retries=0, max_steps=1).log_likelihood
+    start = [fv.init_params(model, data) for data in members]
+    assert_close(got, list(map(partial(fv.log_likelihood, fv.Model(model.kernel)), start, members)))

@@ -128,6 +128,12 @@ def test_refusals():
         jax.jit(lambda p: fv.log_likelihood(FEW, p, data))(PARAMS)
     with pytest.raises(ValueError, match="prepared for 10 neighbours"):
         fv.fit(fv.Model(solver=fv.Vecchia(5)), fv.prepare(FEW, PARAMS, data))
+    with pytest.raises(ValueError, match="would need .* memory_limit=") as refusal:
+        fv.condition(fv.Model(solver=fv.Vecchia(10, memory_limit=1e4)), PARAMS, data)
+    enough = fv.Vecchia(10, memory_limit=float(str(refusal.value).split("=")[-1][:-1]))
+    assert_close(
+        fv.condition(fv.Model(solver=enough), PARAMS, data).state.weights, post.state.weights
+    )
     with pytest.raises(ValueError, match="Vecchia"):
         fv.fit(fv.Model(), fv.Data(np.arange(10**6).reshape(-1, 2), np.zeros(500_000)))
 
@@ -229,17 +235,18 @@ def weights_and_variance(params, x, new):
 
 def test_a_weak_signal_is_found_in_any_order_of_the_rows():
     rng, x, new = np.random.default_rng(0), grid(150), grid(9)
-    y, model = (
-        np.sin(7 * x).sum(axis=1) + 6 * rng.normal(size=len(x)),
-        fv.Model(solver=fv.Vecchia()),
-    )
-    answers = []
+    y, answers = np.sin(7 * x).sum(axis=1) + 6 * rng.normal(size=len(x)), []
     for order in (np.arange(len(x)), rng.permutation(len(x))):
         data = fv.Data(x[order], y[order])
-        answers.append(fv.predict(fv.condition(model, fv.fit(model, data), data), new))
+        post = fv.condition(FEW, found := fv.fit(FEW, data), data)
+        answers.append(fv.predict(post, new))
     errors = answers[0].mean - np.sin(7 * new).sum(axis=1)
     assert errors.std() < 0.4 and np.mean(errors**2 / answers[0].variance) < 1.3
     assert_close(np.array(answers[1]), np.array(answers[0]), 1e-4)
+    assert_close(post.log_likelihood, found.log_likelihood)
+    # Prepared data may meet any params, so it merges only equal rows.
+    assert not fv.prepare(FEW, found.params, data).plan.offsets.any()
+    assert fv.prepare(FEW, found, data).plan.offsets.any()
 
 
 def test_a_forecast_finds_the_earlier_days_and_weeks():
@@ -360,9 +367,7 @@ def test_the_cores_share_a_gradient_and_a_sample_starts_the_fit(monkeypatch):
     data = fv.Data(x, y)
     monkeypatch.setattr(objective, "cores", lambda: 3)
     found = fv.fit(model, data)
-    prepared = fv.prepare(
-        model, jax.tree.unflatten(jax.tree.structure(PARAMS), found.planned_at), data
-    )
+    prepared = fv.prepare(model, found, data)
     assert len(model.solver.shared_out(prepared.plan, 3)) == 3
     assert_close(fv.condition(model, found, data).log_likelihood, found.log_likelihood)
     monkeypatch.setattr(objective, "cores", lambda: 1)
