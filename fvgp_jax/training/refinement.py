@@ -10,25 +10,26 @@ from fvgp_jax.inference.posterior import condition, solved
 from fvgp_jax.inference.prediction import moments_at
 from fvgp_jax.inference.problem import settled
 from fvgp_jax.model.model import Model
-from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.training.objective import Steps, loss_in
+from fvgp_jax.training.retries import Retries
 
 _HELD_OUT = 256  # rows at most, and one in ten
 # A prediction that moves by 0.3 standard deviations has a tenth more variance than it need have.
 _PREDICTIONS_MOVE, _PARAMETERS_MOVE = 0.3, 2.0
+_DETAIL = 1.0  # standard errors beyond what a retry asks for
 
 
-def advice(model: Model, params: Params, data: Data, loss: Loss, root: Array) -> str:
-    """A sentence if the next finer solver would change the answer; else "".
+def advice(model: Model, params: Params, data: Data, problem: Retries, root: Array) -> str:
+    """A sentence if a finer solver would change the answer; else "".
 
-    The loss starts at `params`, and `root`, (P, Q), is a root of their covariance in its space.
+    The problem starts at `params`, and `root`, (P, Q), is a root of their covariance in its space.
     """
     finer = solver_of(model).finer(int(np.sum(data.valid)))
     if finer is None:
         return ""
-    data, origin = data.plain(), 0 * loss.space.start
+    loss, data, origin = problem.loss, data.plain(), 0 * problem.loss.space.start
     checked = replace(loss.objective.model, solver=finer)
     rows = settled(checked, params, data) or data
     other = loss_in(loss.space, checked, rows, loss.objective.prior, Steps.FEW)
@@ -37,12 +38,17 @@ def advice(model: Model, params: Params, data: Data, loss: Loss, root: Array) ->
     newton_step = root @ (root.T @ np.asarray(change))
     parameters = np.abs(newton_step / np.where(errors > 0, errors, 1)).max(initial=0)
     predictions = _predictions_move(model, replace(model, solver=finer), params, data)
-    if predictions < _PREDICTIONS_MOVE and parameters < _PARAMETERS_MOVE:
-        return ""
-    return (
-        f"The approximation matters: {finer} would move predictions by {predictions:.2f} standard "
-        f"deviations, and a parameter by {parameters:.1f} standard errors."
-    )
+    if not (predictions < _PREDICTIONS_MOVE and parameters < _PARAMETERS_MOVE):
+        return (
+            f"The approximation matters: {finer} would move predictions by {predictions:.2f} "
+            f"standard deviations, and a parameter by {parameters:.1f} standard errors."
+        )
+    if problem.detail_left(origin) > _DETAIL:  # near the fit, no finer solver sees that either
+        return (
+            "The approximation may matter: the residuals hold finer detail, which the fit counts "
+            "as noise. So intervals without the noise are too narrow. Try a much finer solver."
+        )
+    return ""
 
 
 def _predictions_move(model: Model, finer: Model, params: Params, data: Data) -> float:

@@ -17,10 +17,12 @@ from fvgp_jax.optimize.search import Limits, Status
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.entries import entries
-from fvgp_jax.training.objective import Fit, training_loss
+from fvgp_jax.training.objective import Fit, loss_of
 from fvgp_jax.training.priors import LogPrior
 from fvgp_jax.training.refinement import advice
+from fvgp_jax.training.retries import Retries
 
 _MOST_ENTRIES = 100  # the Hessian takes two gradients for each
 _RTOL, _ATOL = 1e-3, 0.1  # a log-likelihood that is off by more than rounding is of other data
@@ -92,9 +94,8 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     if np.ndim(found.log_likelihood):
         raise ValueError("found is a batch. Pick a member: jax.tree.map(lambda a: a[i], found).")
     bounds = jax.tree.map(Bounds, found.bounds.low, found.bounds.high)
-    loss = training_loss(
-        model, as_fitted(model, found, data), found.params, bounds, None, log_prior
-    )
+    parameters = resolve(model, data, found.params, bounds, None, False)
+    loss = loss_of(parameters, model, as_fitted(model, found, data), False, log_prior)
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
@@ -136,9 +137,8 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
         f"Log-likelihood {float(found.log_likelihood):.3f} on {int(np.sum(data.valid)):,} points. "
         f"{verdict} after {int(found.steps)} steps: {status.message}."
     )
-    return Summary(
-        headline, rows, advice(model, found.params, data, loss, spread * ~vague[:, None])
-    )
+    problem, root = Retries.of(parameters, loss), spread * ~vague[:, None]
+    return Summary(headline, rows, advice(model, found.params, data, problem, root))
 
 
 def _as_time(seconds: float, column: Column) -> Any:

@@ -119,6 +119,16 @@ class Retries:
         proposals, evidence = points(values), xp.nan_to_num(evidence, neginf=0)
         return proposals, evidence * self._resolved(proposals, evidence > 0)
 
+    def detail_left(self, point: Array) -> float:
+        """In an eager call, the residuals' best evidence for a shorter length scale."""
+        now, residuals = self.loss.space.flat(point), self._residuals(point)
+        clues = (
+            seek(residuals, now[self._leaf(i)])
+            for i, seek in enumerate(self.seekers)
+            if seek and self.roles[i].is_length
+        )
+        return max((float(np.max(clue.evidence)) for clue in clues), default=0)
+
     def _resolved(self, points: Array, wanted: Array) -> Array:
         """Which of the wanted points, (K, P), the solver can follow. Under a transform, all."""
         model, data = self.loss.objective.model, self.loss.objective.data

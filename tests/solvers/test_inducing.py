@@ -317,3 +317,10 @@ def test_summary_says_when_more_points_would_change_the_answer():
         found = fv.fit(model, data)
         advice = fv.summary(model, found, data).advice
         assert advice == "" if is_enough else "Inducing(points=12, steps=20) would move" in advice
+
+
+def test_summary_sees_detail_that_twice_the_points_could_not_hold():
+    rng, model = np.random.default_rng(0), fv.Model(solver=fv.Inducing(10))
+    x = rng.uniform(size=(400, 1))
+    data = fv.Data(x, np.sin(3 * x[:, 0]) + np.sin(200 * x[:, 0]) / 4 + rng.normal(size=400) / 10)
+    assert "hold finer detail" in fv.summary(model, fv.fit(model, data), data).advice
