@@ -358,7 +358,7 @@ def test_values_and_the_classes_take_no_levels():
 def test_an_extra_category_and_months_in_words_are_named():
     data = fv.Data({"a": [0.0, 1.0], "b": ["up", "down"]}, [1.0, 2.0])
     post = fv.condition(fv.Model(), fv.init_params(fv.Model(), data), data)
-    with pytest.raises(ValueError, match=r"has shape \(1, 3\)"):
+    with pytest.raises(ValueError, match=r"has the columns \['c'\]"):
         fv.predict(post, pd.DataFrame({"a": 0.0, "b": "up", "c": pd.Categorical(["north"])}))
     with pytest.raises(ValueError, match="Jan 1920"):
         fv.Data({"month": ["Jan 1920", "Feb 1920"]}, [1.0, 2.0])

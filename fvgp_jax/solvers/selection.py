@@ -28,8 +28,8 @@ T = TypeVar("T")
 _OFFERED = 3  # candidates of all views together, as a multiple of those that are chosen
 _LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
 # Over a cell, the variances of the function's differences from the centre add up to under this
-# share of the noise. That costs 1% of the error where no cells were needed, and 2% of a band.
-_HIDDEN, _USUAL_COUNT = 0.25, 20
+# share of the noise: that costs 2% of the error and of a band. It pays if the sites are halved.
+_HIDDEN, _USUAL_COUNT, _LEAST_GAIN = 0.25, 20, 2
 _TIE_BREAK = 1e-6  # of two sites that tell as much, the first wins, whatever the rounding
 
 
@@ -91,14 +91,19 @@ def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: int) 
     prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
     rows = jnp.arange(len(noise), dtype=nested.dtype)
     hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact
-    all_are_used = (sites.valid & (nested[0] - 1 == rows)).sum() <= prediction_width(count)
+    equal = nested[0] - 1
+
+    def sites_in(centres: Array) -> Array:
+        return jnp.sum(sites.valid & (centres == rows))
 
     def grown(level: Array, so_far: Array) -> Array:
         centres = nested[level + 1] - 1
         in_cell = jnp.zeros_like(noise).at[centres].add(change(prior, points, centres) / noise)
         return jnp.where(in_cell[centres] < hidden, centres, so_far)
 
-    return rows - jax.lax.fori_loop(0, jnp.where(all_are_used, 0, levels), grown, nested[0] - 1)
+    cells = jax.lax.fori_loop(0, levels, grown, equal)
+    helps = sites_in(equal) > jnp.maximum(prediction_width(count), _LEAST_GAIN * sites_in(cells))
+    return rows - jnp.where(helps, cells, equal)
 
 
 def prediction_width(count: int) -> int:
