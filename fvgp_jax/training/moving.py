@@ -76,7 +76,7 @@ def with_inputs_learned(warm: WarmStart, max_steps: int) -> WarmStart:
     loss, rows = warm.loss, warm.loss.objective.data
     prior, data = _prior(loss, warm.point), on_host(rows.plain()).filled()
     solver, sites = solver_of(prior.model), on_host(system_of(prior, data)[0])
-    movable = solver.movable(prior, plan_of(rows), data.x, sites, _WORTHWHILE)
+    movable = solver.movable(prior, on_host(plan_of(rows)), data.x, sites, _WORTHWHILE)
     if movable is None:
         return warm
     sample, count = take(data, movable.rows), int(data.valid.sum())
