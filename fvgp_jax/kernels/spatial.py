@@ -197,7 +197,7 @@ def unit_vectors(longitude: Array, latitude: Array) -> Array:
     # One place gets exactly one set of coordinates: at 180° east or west, and at a pole.
     east = xp.radians(longitude - 360 * xp.floor((longitude + 180) / 360))
     north = xp.radians(latitude)
-    ring = xp.where(abs(latitude) == 90, xp.sin(xp.radians(90 - abs(latitude))), xp.cos(north))
+    ring = xp.where(abs(latitude) == 90, xp.sin(xp.radians(90 - xp.abs(latitude))), xp.cos(north))
     return xp.stack([ring * xp.cos(east), ring * xp.sin(east), xp.sin(north)], axis=1)
 
 

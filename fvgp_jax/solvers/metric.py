@@ -78,7 +78,7 @@ class View(NamedTuple):
             return points[:, :0]
         east, north = (np.argmax(self.angles == i) for i in (1, 2))
         degrees = points[:, [east, north]].astype(float)
-        return unit_vectors(*degrees.T) / np.radians(self.units[north])
+        return np.asarray(unit_vectors(*degrees.T)) / np.radians(self.units[north])
 
     def finest(self) -> "Metric":
         """For a `Metric`, that of one view in which points are near only if they are so in all."""

@@ -16,9 +16,9 @@ _RIDGE = 100  # rounding units, which a sum of many products may be off by
 
 
 @jax.custom_jvp
-def _as_symmetric(upper: Array) -> Array:
+def _as_symmetric(upper: Array) -> jax.Array:
     """XLA's factorisation reads one triangle, but its derivative reads both."""
-    return upper
+    return jnp.asarray(upper)
 
 
 _as_symmetric.defjvps(lambda change, *_: jnp.triu(change) + jnp.triu(change, 1).T)

@@ -37,7 +37,7 @@ def entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Col
     """For each entry of the params: its name, and a column in whose units it is."""
     columns = data.schema.of_width(data.x.shape[1])
     seen = columns if model.features is None else ()
-    if hasattr(model.mean, "for_columns"):
+    if hasattr(model.mean, "inputs") and hasattr(model.mean, "for_columns"):
         columns = model.mean.inputs(columns)
     readers = [
         (own, as_kernel(part).units(own), inputs)
