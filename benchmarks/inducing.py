@@ -144,6 +144,10 @@ def waves():
     return x, y + 0.2 * rng.normal(size=len(y))
 
 
+def fastest(results):
+    return min(results, key=lambda result: result["later"])
+
+
 def main():
     args = arguments(
         __doc__,
@@ -161,13 +165,13 @@ def main():
         arrays, scores = (x[train], y[train], x[test]), ("bound", "RMSE", "CRPS", "95% coverage")
         header(f"{name}, N = {len(train):,}", "seconds", "peak GB", *scores)
         for points, steps in product(args.points, args.steps):
-            result = isolated(fvgp_jax, *arrays, points, steps)
-            report(f"Inducing({points}, steps={steps})", result, y[test])
+            results = [isolated(fvgp_jax, *arrays, points, steps) for _ in args.threads]  # as often
+            report(f"Inducing({points}, steps={steps})", fastest(results), y[test])
         for library, points, steps in product(args.peers, args.points, args.peer_steps):
             job = peer, globals()[library], *arrays, points, steps
             results = [isolated(*job, threads=threads) for threads in args.threads]
             how = f"learned for {steps} steps" if steps else "held"
-            report(f"{library}, {points} {how}", min(results, key=lambda r: r["later"]), y[test])
+            report(f"{library}, {points} {how}", fastest(results), y[test])
 
 
 if __name__ == "__main__":
