@@ -55,17 +55,17 @@ def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> 
     return stack_trees([function(take(rows, i)) for i in range(count)])
 
 
-def compiles_loops() -> bool:
-    """Whether `as_one_kernel` has an effect."""
-    return XLA_COMPILES_LOOPS and on_cpu()
+def tight_scan(step: Callable[..., PyTree], start: PyTree, rows: PyTree, **options: bool) -> PyTree:
+    """`lax.scan` for a step of many small operations, which may not call LAPACK or sort.
 
-
-def as_one_kernel(loops: Callable[[], T]) -> T:
-    """`loops()`, which may not call LAPACK or sort, as one piece of machine code if XLA can.
-
-    Otherwise each operation of each step is dispatched, which takes longer than a small one runs.
+    On a CPU, JAX 0.9 is told to make one piece of machine code of it. Later versions get a copy of
+    each row, since they vectorise no operation that reads at the loop's index.
     """
-    if not compiles_loops():
-        return loops()
+    if not on_cpu():
+        return jax.lax.scan(step, start, rows, **options)
+    if not XLA_COMPILES_LOOPS:
+        copy = jax.lax.optimization_barrier
+        return jax.lax.scan(lambda state, row: step(state, copy(row)), start, rows, **options)
     marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
-    return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), jax.jit(loops)())
+    result = jax.jit(lambda: jax.lax.scan(step, start, rows, **options))()
+    return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), result)

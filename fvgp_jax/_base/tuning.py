@@ -95,12 +95,13 @@ MOST_SHARES = 8
 # Its steps are the faster far below that, but only here does one fit repay its compilation.
 STATE_SPACE_ABOVE = 1500
 
-# On a CPU, JAX 0.9 can turn a whole loop into machine code. Later versions dispatch each operation,
-# but keep to an optimisation barrier, which 0.9 fuses across.
+# On a CPU, JAX 0.9 turns a whole loop into machine code if it is told to. Later versions do so
+# unless two of its arrays have over 256 kB, and keep to a barrier, which 0.9 fuses across.
 XLA_COMPILES_LOOPS = jax.__version_info__ < (0, 10)
+WHOLE_LOOP_ENTRIES = math.inf if XLA_COMPILES_LOOPS else 30_000
 
-# The state-space likelihood runs in lanes for states of up to so many numbers. Where loops are
-# compiled, a series of up to so many points is one lane, which halves the time to compile.
+# The state-space likelihood runs in lanes for states of up to so many numbers. Where its loop is
+# compiled whole, a series of up to so many points is one lane, which halves the time to compile.
 LANES_UP_TO_STATE, ONE_LANE_UP_TO = 16, 5000
 
 # A lane has so many steps per √N. On a CPU, lanes run in groups that stay in the cache, of about so

@@ -23,6 +23,8 @@ from fvgp_jax.parameters.trees import Params
 # A(τ) - I = Σ coefficient(τ) matrix, with coefficients in the shape of τ and matrices (b, b).
 Change: TypeAlias = list[tuple[Array, Array]]
 
+_LAST_DENOMINATOR = 21  # of tan x = x / (1 - x² / (3 - x² / (5 - ...))): exact up to x = π / 2
+
 
 class NoStateSpace(ValueError):
     """A kernel, or its inputs, do not allow a state-space form."""
@@ -195,14 +197,24 @@ def gaussian(length: str) -> Markov:
 
 @jax.custom_jvp
 def wave(angle: Array) -> tuple[Array, Array]:
-    """cos(angle) - 1 and sin(angle), accurate near 0, from one call of a slow function."""
-    tangent = jnp.tan(angle / 2)
-    return -2 * tangent**2 / (1 + tangent**2), 2 * tangent / (1 + tangent**2)
+    """cos(angle) - 1 and sin(angle), accurate near 0, from the tangent of half the angle.
+
+    That is Lambert's continued fraction, which XLA vectorises, unlike its own functions.
+    """
+    turns = angle / (2 * np.pi)
+    half = np.pi * (turns - jnp.round(turns))
+    above: Any = 1.0
+    below: Any = float(_LAST_DENOMINATOR)
+    for k in range(_LAST_DENOMINATOR - 2, 0, -2):
+        above, below = below, k * below - half**2 * above
+    above *= half
+    scale = 2 * above / (above**2 + below**2)
+    return -scale * above, scale * below
 
 
 @wave.defjvp
 def _turning(primals: Any, tangents: Any) -> Any:
-    """From the results, since XLA would call the tangent again for each use of it."""
+    """From the results, since XLA would sum the fraction again for each use of it."""
     cosine, sine = wave(*primals)
     return (cosine, sine), (-sine * tangents[0], (1 + cosine) * tangents[0])
 

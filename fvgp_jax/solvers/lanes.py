@@ -11,7 +11,6 @@ the periodic ones, stay out of it: their harmonics are filtered as further colum
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree
-from fvgp_jax._base.control import as_one_kernel, compiles_loops
+from fvgp_jax._base.control import tight_scan
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import (
     LANE_GROUP,
@@ -27,6 +26,7 @@ from fvgp_jax._base.tuning import (
     LANE_STEPS_PER_ROOT,
     LANES_UP_TO_STATE,
     ONE_LANE_UP_TO,
+    WHOLE_LOOP_ENTRIES,
     XLA_COMPILES_LOOPS,
 )
 from fvgp_jax.solvers import packing
@@ -64,7 +64,7 @@ def log_density_and_gradient(system: System) -> tuple[Array, Any]:
     """
     valid, size = system.valid, len(system.valid)
     form = system.strips[0]
-    shape = _layout(size, has_cycles := len(form.moving) < len(form.terms))
+    shape = _layout(size, form)
 
     def in_lanes(values: Array, fill: Array | float = 0) -> Array:
         values = jnp.pad(values, (0, math.prod(shape) - size), constant_values=fill)
@@ -80,7 +80,7 @@ def log_density_and_gradient(system: System) -> tuple[Array, Any]:
     (form, rows), pull_back = jax.vjp(rows_of, *system[:3])
     ends, mixing = _ends(form, rows), None
     value = -math.log(2 * math.pi) / 2 * valid.sum(dtype=rows.lag.dtype)
-    if has_cycles:
+    if _columns(form) > 1:
         mixing = _best_mixing(form, rows, ends[0])
         ends = [(_mixed(vectors, mixing), matrices) for vectors, matrices in ends]
         value += jnp.log(mixing.diagonal()).sum() - (jnp.sum(mixing**2) - len(mixing)) / 2
@@ -90,13 +90,20 @@ def log_density_and_gradient(system: System) -> tuple[Array, Any]:
     return value, pull_back((d_form, parts[2]))
 
 
-def _layout(size: int, has_cycles: bool) -> tuple[int, int, int]:
+def _columns(form: Form) -> int:
+    """K: the values, and the harmonics."""
+    return 1 + form.size - sum(term.order for term, _ in form.moving)
+
+
+def _layout(size: int, form: Form) -> tuple[int, int, int]:
     """G, W and T. Many lanes make the steps few, but lengthen the loop that joins them."""
-    if size <= ONE_LANE_UP_TO and compiles_loops():
+    (blocks, order), columns = packing.observed(form).shape, _columns(form)
+    stored = size * blocks * order * max(order, columns)  # the changes, or the means
+    if size <= ONE_LANE_UP_TO and stored <= WHOLE_LOOP_ENTRIES and on_cpu():
         return 1, 1, size
     count, groups = math.ceil(size**0.5 / LANE_STEPS_PER_ROOT), 1
     if on_cpu():
-        steps, most = LANE_GROUP_WITH_CYCLES if has_cycles else LANE_GROUP
+        steps, most = LANE_GROUP_WITH_CYCLES if columns > 1 else LANE_GROUP
         count = max(count, size // steps)
         groups = -(-count // most)
     width = -(-count // (8 * groups)) * 8
@@ -152,10 +159,6 @@ def _steps(form: Form, rows: _Rows, mixing: Array | None = None) -> tuple[Array,
     """What the filter reads: the changes, the variances and the values."""
     values = _mixed(_values(form, rows), mixing)
     return packing.changes(form, rows.lag), packing.variances(form), values
-
-
-def _scan(step: Callable[..., PyTree], start: PyTree, rows: PyTree, **options: bool) -> PyTree:
-    return as_one_kernel(lambda: jax.lax.scan(step, start, rows, **options))
 
 
 def _sum(values: Array, axis: int) -> Array:
@@ -215,7 +218,7 @@ def _filtered(
         after, found = _step(seen, state, row[0], variances, *row[1:])
         return after, (*state, *found)
 
-    return _scan(step, start, (changes, noise, values))[1]
+    return tight_scan(step, start, (changes, noise, values))[1]
 
 
 def _smoothed(
@@ -249,7 +252,7 @@ def _smoothed(
         return (earlier, _left(back, moved), d_variances), (d_change, -weights, d_noise)
 
     start = *end, jnp.zeros_like(changes[0, :, 0])
-    last, (d_changes, *others) = _scan(step, start, (changes, filtered), reverse=True)
+    last, (d_changes, *others) = tight_scan(step, start, (changes, filtered), reverse=True)
     return d_changes, (seen * last[2]).sum(axis=2), *others
 
 
@@ -271,15 +274,14 @@ def _summary(form: Form, rows: _Rows) -> tuple[Array, Array, Array]:
     zeros = jnp.zeros((size, size + columns, width), dtype)
     moved = zeros + np.eye(size, size + columns, dtype=dtype)[..., None]
     start = moved.reshape(*shape, -1, width), jnp.zeros((*shape, *shape, width), dtype), zeros
-    end = _scan(step, start, (changes, rows.noise, values))[0]
+    end = tight_scan(step, start, (changes, rows.noise, values))[0]
     return jax.tree.map(lambda part: part.reshape(size, -1, width), end)
 
 
 def _ends(form: Form, rows: _Rows) -> PyTree:
     """Of each lane: the mean and the covariance before it, and r and N after it."""
     shape, (groups, _, width) = packing.observed(form).shape, rows.lag.shape
-    columns = 1 + form.size - sum(term.order for term, _ in form.moving)
-    size, dtype = math.prod(shape), rows.lag.dtype
+    size, columns, dtype = math.prod(shape), _columns(form), rows.lag.dtype
 
     def product(left: Array, right: Array) -> Array:
         return (left[:, :, None] * right[None]).sum(axis=1)

@@ -6,6 +6,7 @@ from scipy.linalg import expm
 
 import fvgp_jax as fv
 from fvgp_jax.kernels import matern32, oscillator
+from fvgp_jax.kernels.markov import wave
 
 LAGS = np.array([0, 1e-6, 0.03, 0.4, 1.7, 9, 4000])[:, None]
 
@@ -43,3 +44,9 @@ def test_a_fit_finds_the_period_and_the_quality():
     y = rng.multivariate_normal(np.zeros(200), oscillator(x, x, true) + 0.1 * np.eye(200))
     found = fv.fit(fv.Model(oscillator), fv.Data(x, y)).params
     assert abs(found["period"][0] / 3e4 - 1) < 0.05 and 4 < found["quality"][0] < 25
+
+
+def test_the_wave_is_exact_to_rounding():
+    angle = np.r_[np.linspace(-7, 7, 1001), np.pi]
+    assert_close(flat(wave(angle)), np.r_[np.cos(angle) - 1, np.sin(angle)], 2e-15)
+    np.testing.assert_allclose(wave(np.array(1e-9)), (-5e-19, 1e-9), rtol=1e-15)
