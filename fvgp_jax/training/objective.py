@@ -188,8 +188,7 @@ def loss_in(
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
     solver, objective = solver_of(model), Objective(model, prior, placed_like(rows, data))
-    is_long = not (solver.exact or compiled) and len(data.y) > MEASURED_FROM
-    if not (is_long and is_eager() and on_cpu(data)):
+    if compiled or not (len(data.y) > MEASURED_FROM and is_eager() and on_cpu(data)):
         return _with_room(Loss(objective, space), solver.max_memory)
     # The retries and conditioning will factorise, which compiles while the gradient does.
     start = Prior(model, space.params(0 * space.lower))

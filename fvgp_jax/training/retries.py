@@ -106,7 +106,7 @@ class Retries:
                 multiples += [now * self._multiplier(i, factor) for factor in seek.factors]
         if multiples:
             moved = points(xp.stack(multiples))
-            losses = on_host(self.loss.at(xp.concatenate([point[None], moved])))
+            losses = self._losses(xp.concatenate([point[None], moved]))
             differs = (
                 xp.abs((moved - point[None]) * self._per_entry("is_period")[None]).max(axis=1) > 0
             )
@@ -128,6 +128,12 @@ class Retries:
             if seek and self.roles[i].is_length
         )
         return max((float(np.max(clue.evidence)) for clue in clues), default=0)
+
+    def _losses(self, points: Array) -> Array:
+        """At a few points, (K, P). The search has compiled the gradient, but not the loss alone."""
+        if is_eager() and not isinstance(self.loss, EagerLoss):
+            return np.array([self.loss.with_gradient(point)[0] for point in points])
+        return on_host(self.loss.at(points))
 
     def _resolved(self, points: Array, wanted: Array) -> Array:
         """Which of the wanted points, (K, P), the solver can follow. Under a transform, all."""
