@@ -143,6 +143,6 @@ def compiled_unless_eager(
     return call
 
 
-def compile_for(function: Callable[..., Any], *args: Any) -> None:
-    """Compile a function that is `compiled_unless_eager` for these arguments, without a call."""
-    vars(function)["__wrapped__"].lower(*args).compile()
+def lowered(function: Callable[..., Any], *args: Any) -> jax.stages.Lowered:
+    """A function that is `compiled_unless_eager`, ready to `compile` for these arguments."""
+    return vars(function)["__wrapped__"].lower(*args)

@@ -10,7 +10,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree, on_host
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.precision import jit
-from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.pytrees import pytree, take
 from fvgp_jax._base.tuning import STATE_ENTRIES
 from fvgp_jax.kernels.base import state_space
 from fvgp_jax.model.prior import Prior
@@ -154,7 +154,7 @@ class Filtered(Factor):
         return times, jnp.maximum(jnp.searchsorted(self.blocks.start, times, side="right") - 1, 0)
 
     def _ties(self, form: Form, time: Array, k: Array) -> _Ties:
-        block, panel, later = _at((self.blocks, self.panels, self.information), k)
+        block, panel, later = take((self.blocks, self.panels, self.information), k)
         (seen,), (ahead,) = block.generators(form, time[None])
         known, cross = panel.explained @ seen, form.covariance(time[None], block.times)[0]
         white = whiten(panel.upper, cross * block.valid) - panel.seen @ known
@@ -163,7 +163,7 @@ class Filtered(Factor):
 
     def _product(self, form: Form, weights: Weights, time: Array, k: Array) -> Array:
         """K(time, sites) times the vectors, (K,), given their part in its block."""
-        return weights.product(form, _at(self.blocks, k), time[None])[0]
+        return weights.product(form, take(self.blocks, k), time[None])[0]
 
     def _variance(self, form: Form, ties: _Ties) -> Array:
         explained = jnp.sum(jnp.multiply(*ties.sides()), -1) + ties.seen**2 @ form.static
@@ -180,7 +180,7 @@ class Filtered(Factor):
         form = self.form.showing(term)
 
         def one(time: Array, k: Array) -> tuple[Array, Array]:
-            shift = self._product(form, _at(weights, k), time, k)[0]
+            shift = self._product(form, take(weights, k), time, k)[0]
             return shift, self._variance(form, self._ties(form, time, k))
 
         return self._each(one, *self._located(new))
@@ -199,15 +199,15 @@ class Filtered(Factor):
         bridges = jax.lax.scan(bridge, identity, (self.blocks, self.panels, is_asked))[1]
 
         def row_of(carry: tuple[Array, Array], i: Array) -> PyTree:
-            (carried, last), k, own = carry, numbers[i], _at(ties, i)
+            (carried, last), k, own = carry, numbers[i], take(ties, i)
 
             def onwards() -> Array:
-                block, panel = _at((self.blocks, self.panels), last)
+                block, panel = take((self.blocks, self.panels), last)
                 through = panel.carried(form, block, carried)
                 return bridges[k] @ jnp.where(numbers[None] == last, ties.ahead.T, through)
 
             carried = jax.lax.cond(k > last, onwards, lambda: carried)
-            block, panel = _at((self.blocks, self.panels), k)
+            block, panel = take((self.blocks, self.panels), k)
             later = panel.carried(form, block, own.weighed[:, None], back=True)[:, 0]
             return (carried, k), (own.seen - own.white @ panel.seen - later) @ carried
 
@@ -221,9 +221,8 @@ class Filtered(Factor):
         matrix = jnp.where(numbers[:, None] == numbers[None], near, apart + apart.T)
         return with_diagonal(matrix, self._variance(form, ties))
 
-    def _retimed(self, prior: Prior, x: Array, k: Any = ...) -> Block:
+    def _retimed(self, prior: Prior, x: Array, blocks: Block, rows: Array) -> Block:
         """Blocks whose times follow the prior's features, which may have parameters."""
-        blocks, rows = _at((self.blocks, self.rows), k)
         if prior.model.features is None:
             return blocks
         times = self.form.times(prior.points(jnp.take(x, rows.ravel(), 0, mode="clip")))
@@ -235,7 +234,8 @@ class Filtered(Factor):
 
         def at(change: Array) -> PyTree:
             moved = prior.moved(varied, change)
-            form, blocks = self.form.at(moved.params), self._retimed(moved, x)
+            form = self.form.at(moved.params)
+            blocks = self._retimed(moved, x, self.blocks, self.rows).at(form)
             summed = Weights.of(form, blocks, weights.own)
             product = self._each(
                 lambda w, block: w.product(form, block, block.times), summed, blocks
@@ -270,7 +270,7 @@ class Filtered(Factor):
         shown = self.form.showing(term)
 
         def one(row: Array, time: Array, k: Array) -> tuple[Array, Array, Array]:
-            own = _at(weights, k)
+            own = take(weights, k)
 
             def mean_at(changes: Array) -> tuple[Array, Array]:
                 trend = prior.moved(varied, changes[0]).mean(row[None])[0] * (term is None)
@@ -278,16 +278,13 @@ class Filtered(Factor):
                 form, times = shown.at(moved.params), shown.times(moved.points(row[None]))
                 earlier, later = (slopes[k] @ changes[1] for slopes in d_sums)
                 summed = Weights(own.own, own.earlier + earlier, own.later + later)
-                shift = summed.product(form, self._retimed(moved, x, k), times)[0, 0]
+                block = self._retimed(moved, x, *take((self.blocks, self.rows), k))
+                shift = summed.product(form, block, times)[0, 0]
                 return trend + shift, shift
 
             still = jnp.zeros((2, sum(varied.sizes)), new.dtype)
             slopes, shift = jax.grad(mean_at, has_aux=True)(still)
-            slopes = slopes.ravel() - self._product(shown, _at(solved, k), time, k)
+            slopes = slopes.ravel() - self._product(shown, take(solved, k), time, k)
             return shift, self._variance(shown, self._ties(shown, time, k)), slopes
 
         return self._each(one, new, *self._located(points))
-
-
-def _at(tree: T, k: Any) -> T:
-    return jax.tree.map(lambda leaf: leaf[k], tree)

@@ -1,6 +1,5 @@
 """`Form`: a kernel's state-space form at given parameters, with all its terms in one state."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import field, replace
 from typing import Any
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.kernels.markov import Term
 from fvgp_jax.parameters.trees import Params
@@ -139,15 +138,21 @@ class Form:
         own = term.change(self.params, lag, entries) + np.eye(term.order, 1, dtype=lag.dtype)
         return (features[:, None] * own[None]).reshape(-1, len(times))
 
-    def moved(self, lag: Array, states: Array, *, transposed: bool = False) -> Array:
-        """A(lag) or its transpose, times states (d, K)."""
-        edges = np.cumsum([0, *(state_size((term,), self.harmonics) for term in self.terms)])
+    def changes(self, lags: Array) -> tuple[Array | None, ...]:
+        """A - I of each term, (G,) to (G, b, b); None for a static one."""
+        return tuple(
+            None if term.is_static else jnp.moveaxis(term.change(self.params, lags), -1, 0)
+            for term in self.terms
+        )
+
+    def moved(self, changes: PyTree, states: Array, *, transposed: bool = False) -> Array:
+        """A or its transpose, times states (d, K), given the `changes` for one lag."""
+        edges = np.cumsum([state_size((term,), self.harmonics) for term in self.terms])[:-1]
         parts = []
-        for term, (start, stop) in zip(self.terms, itertools.pairwise(edges), strict=True):
-            own = states[start:stop].reshape(-1, term.order, states.shape[1])
-            if not term.is_static:
-                change = term.change(self.params, lag)
+        for change, own in zip(changes, jnp.split(states, edges), strict=True):
+            if change is not None:
                 change = change.T if transposed else change
-                own += sum(change[None, :, k, None] * own[:, None, k] for k in range(term.order))
-            parts.append(own.reshape(stop - start, -1))
+                own = own.reshape(-1, len(change), states.shape[1])
+                own += sum(change[None, :, k, None] * own[:, None, k] for k in range(len(change)))
+            parts.append(own.reshape(-1, states.shape[1]))
         return jnp.concatenate(parts)

@@ -132,8 +132,8 @@ def _best_mixing(form: Form, rows: _Rows, starts: PyTree) -> Array:
     def gram(total: Array, group: PyTree) -> tuple[Array, None]:
         own, start = group
         *_, precision, errors = _filtered(seen, *_steps(form, own), own.noise, start)
-        white = (errors * jnp.sqrt(precision)[:, None]).swapaxes(1, 2).reshape(-1, len(total))
-        return total + white.T @ white, None
+        white = (errors * jnp.sqrt(precision)[:, None]).swapaxes(0, 1).reshape(len(total), -1)
+        return total + white @ white.T, None
 
     identity: Any = jnp.eye(starts[0].shape[-2], dtype=rows.lag.dtype)
     total = jax.lax.scan(gram, identity, (rows, starts))[0]

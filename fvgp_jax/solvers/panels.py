@@ -15,22 +15,30 @@ from fvgp_jax._base.tuning import STATE_BLOCKS, for_size
 from fvgp_jax.solvers.form import Form
 from fvgp_jax.solvers.gaussian import white_log_density
 from fvgp_jax.solvers.strips import System
-from fvgp_jax.solvers.triangular import cholesky, inverse, unwhiten, whiten, with_diagonal
+from fvgp_jax.solvers.triangular import cholesky, inverse, unwhiten, whiten
 
 
 class Block(NamedTuple):
-    """Sorted times, (B,), and where the next block starts. Stacked, G of them are the series."""
+    """Sorted times, (B,), up to where the next block starts. Stacked, G of them are the series.
+
+    `changes` are the form's from start to end, which every pass would otherwise compile anew.
+    """
 
     times: Array
     valid: Array
     start: Array
     end: Array
+    changes: PyTree = None
 
     @staticmethod
     def cut(form: Form, times: Array, valid: Array) -> "Block":
         times = in_blocks(form, times, times[-1])
         edges = jax.lax.stop_gradient(jnp.append(times[:, 0], times[-1, -1]))
-        return Block(times, in_blocks(form, valid, False), edges[:-1], edges[1:])
+        return Block(times, in_blocks(form, valid, False), edges[:-1], edges[1:]).at(form)
+
+    def at(self, form: Form) -> "Block":
+        """The same stacked blocks, for this form's parameters."""
+        return self._replace(changes=form.changes(self.end - self.start))
 
     def generators(self, form: Form, times: Array) -> tuple[Array, Array]:
         """What ties times in this block, (M,), to the states at its start and its end: (M, d)."""
@@ -38,7 +46,7 @@ class Block(NamedTuple):
 
     def moved(self, form: Form, states: Array, *, transposed: bool = False) -> Array:
         """The transition A over this block, or its transpose, times states (d, K)."""
-        return form.moved(self.end - self.start, states, transposed=transposed)
+        return form.moved(self.changes, states, transposed=transposed)
 
 
 class Panel(NamedTuple):
@@ -111,7 +119,7 @@ def _panel(form: Form, explained: Array, block: Block, noise: Array) -> tuple[Ar
     seen, before = (part * valid[:, None] for part in block.generators(form, block.times))
     known = explained @ seen.T
     own = own * (valid[:, None] & valid[None]) - seen @ known
-    upper = cholesky(with_diagonal(own, jnp.where(valid, own.diagonal() + noise, 1)))
+    upper = cholesky(own + jnp.diag(jnp.where(valid, noise, 1)))
     seen, gain = jnp.split(
         whiten(upper, jnp.vstack([seen.T, before.T - block.moved(form, known)])), 2
     )

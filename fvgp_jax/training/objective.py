@@ -33,7 +33,7 @@ from fvgp_jax.inference.problem import (
     runs_eagerly,
 )
 from fvgp_jax.model.model import Model
-from fvgp_jax.model.prior import Prior, compile_for
+from fvgp_jax.model.prior import Prior, lowered
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss, value_and_gradient
 from fvgp_jax.optimize.search import Outcome, Status
@@ -190,9 +190,9 @@ def loss_in(
     solver, objective = solver_of(model), Objective(model, prior, placed_like(rows, data))
     if compiled or not (len(data.y) > MEASURED_FROM and is_eager() and on_cpu(data)):
         return _with_room(Loss(objective, space), solver.max_memory)
-    # The retries and conditioning will factorise, which compiles while the gradient does.
+    # The retries and conditioning will factorise, which compiles while the gradient is traced.
     start = Prior(model, space.params(0 * space.lower))
-    with in_background(lambda: compile_for(state_of, start, objective.data)):
+    with in_background(lowered(state_of, start, objective.data).compile):
         return _with_room(SharedLoss(objective, space), solver.max_memory)
 
 
