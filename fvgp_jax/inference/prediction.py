@@ -12,7 +12,7 @@ from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
-from fvgp_jax.inference.posterior import Posterior, State, planned, solved
+from fvgp_jax.inference.posterior import Posterior, Solved, State, planned, solved
 from fvgp_jax.inference.problem import system_of
 from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
@@ -49,9 +49,7 @@ def predict(
             "with_noise adds the model's noise, but this model has noise=None. Give the new "
             "measurements' own with noise_variance=."
         )
-    mean, variance = now.for_predictions(len(x)).pointwise(
-        moments_at, x, with_noise=bool(with_noise)
-    )
+    mean, variance = _moments(now.for_predictions(len(x)), x, None, bool(with_noise))
     if noise_variance is not None:
         variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
@@ -72,13 +70,19 @@ def known_noise(
     return known
 
 
+def _moments(now: Solved, x: Array, term: Prior | None, with_noise: bool) -> tuple[Array, Array]:
+    part = now.state.factor.as_term(now.prior, term)
+    return now.pointwise(moments_at, x, with_noise=with_noise, term=part)
+
+
 @partial(compiled_unless_eager, static="with_noise")
 def moments_at(
-    prior: Prior, state: State, x: Array, with_noise: bool = False
+    prior: Prior, state: State, x: Array, with_noise: bool = False, term: Any = None
 ) -> tuple[Array, Array]:
-    """`predict` for one block of checked points."""
-    shift, variance = state.moments(prior, x)
-    return prior.mean(x) + shift, variance + state.noise(prior, x) if with_noise else variance
+    """`predict` for one block of checked points, or `predict_term` for a factor's `as_term`."""
+    shift, variance = state.moments(prior, x, term)
+    mean = (term or prior).mean(x) + shift
+    return mean, variance + state.noise(prior, x) if with_noise else variance
 
 
 @compiled_unless_eager
@@ -117,13 +121,8 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
     x, shape = now.queries(x_new)
     prior, kernel = now.prior, as_kernel(now.prior.model.kernel).summand(name)
     term = type(prior)(replace(prior.model, kernel=kernel, mean=means.zero), prior.params)
-    mean, variance = now.pointwise(_term_at, x, term=now.state.factor.as_term(term))
+    mean, variance = _moments(now, x, term, False)
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
-
-
-@compiled_unless_eager
-def _term_at(prior: Prior, state: State, x: Array, term: Any) -> tuple[Array, Array]:
-    return state.moments(prior, x, term)
 
 
 def leave_one_out(post: Posterior) -> Prediction:

@@ -50,6 +50,18 @@ class _Ties(NamedTuple):
 
 
 @pytree
+class _Shown:
+    """What is predicted, as booleans: for each of the form's terms, and for the prior's mean."""
+
+    prior: Prior
+    terms: Array
+    has_mean: Array
+
+    def mean(self, x: Array) -> Array:
+        return jnp.where(self.has_mean, self.prior.mean(x), 0)
+
+
+@pytree
 class Filtered(Factor):
     """The sites in the order of time, as G blocks of B, and the panels of their Cholesky factor.
 
@@ -169,15 +181,17 @@ class Filtered(Factor):
         explained = jnp.sum(jnp.multiply(*ties.sides()), -1) + ties.seen**2 @ form.static
         return remaining_variance(form.variance, explained)
 
-    def as_term(self, term: Prior) -> np.ndarray:
-        """Which of the form's terms it has."""
-        own = state_space(term.model.kernel, tuple(range(self.sites.points.shape[1])))
-        return np.array([each in own for each in self.form.terms])
+    def as_term(self, prior: Prior, term: Prior | None) -> _Shown:
+        own = self.form.terms
+        if term is not None:
+            own = state_space(term.model.kernel, tuple(range(self.sites.points.shape[1])))
+        terms = np.array([each in own for each in self.form.terms])
+        return _Shown(prior, terms, np.array(term is None))
 
     def moments(
         self, prior: Prior, weights: Weights, new: Array, term: Any = None
     ) -> tuple[Array, Array]:
-        form = self.form.showing(term)
+        form = self.form.showing(term and term.terms)
 
         def one(time: Array, k: Array) -> tuple[Array, Array]:
             shift = self._product(form, take(weights, k), time, k)[0]
@@ -267,13 +281,14 @@ class Filtered(Factor):
         term: Any = None,
     ) -> tuple[Array, Array, Array]:
         points, (solved, d_sums) = prior.points(new), kept
-        shown = self.form.showing(term)
+        part = term or self.as_term(prior, None)
+        shown = self.form.showing(part.terms)
 
         def one(row: Array, time: Array, k: Array) -> tuple[Array, Array, Array]:
             own = take(weights, k)
 
             def mean_at(changes: Array) -> tuple[Array, Array]:
-                trend = prior.moved(varied, changes[0]).mean(row[None])[0] * (term is None)
+                trend = prior.moved(varied, changes[0]).mean(row[None])[0] * part.has_mean
                 moved = prior.moved(varied, changes[1])
                 form, times = shown.at(moved.params), shown.times(moved.points(row[None]))
                 earlier, later = (slopes[k] @ changes[1] for slopes in d_sums)

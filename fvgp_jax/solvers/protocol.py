@@ -127,8 +127,11 @@ class Factor(abc.ABC):
         """The same for a draw of the data: a function with these values, plus errors, (N,)."""
         return self.solve(prior, at_centres + errors)
 
-    def as_term(self, term: Prior) -> Any:
-        """What `moments` takes for the prior of one term. Arrays let all terms share its code."""
+    def as_term(self, prior: Prior, term: Prior | None) -> Any:
+        """What `moments` takes for the prior of one term, or for all: None, or what has a `mean`.
+
+        Arrays let the function and all its terms share compiled code.
+        """
         return term
 
     @abc.abstractmethod
