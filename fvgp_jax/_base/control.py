@@ -61,7 +61,7 @@ def tight_scan(step: Callable[..., PyTree], start: PyTree, rows: PyTree, **optio
     On a CPU, JAX 0.9 is told to make one piece of machine code of it. Later versions get a copy of
     each row, since they vectorise no operation that reads at the loop's index.
     """
-    if not on_cpu():
+    if not on_cpu() or len(jax.tree.leaves(rows)[0]) == 1:  # 0.9 aborts if it drops the loop
         return jax.lax.scan(step, start, rows, **options)
     if not XLA_COMPILES_LOOPS:
         copy = jax.lax.optimization_barrier

@@ -201,6 +201,13 @@ def test_batches_and_second_derivatives():
     assert_alike(both(answers))
 
 
+def test_a_single_point():
+    def likelihood(y):
+        return fv.log_likelihood(fv.Model(solver=SOLVER), ROUGH | REST, fv.Data(np.ones(1), y))
+
+    assert_close(jax.jit(jax.grad(likelihood))(np.ones(1)), -(np.ones(1) - 0.3) / 0.24)
+
+
 def test_numpyro_draws_have_the_covariance():
     x, model, params = np.asarray(DATA.x)[:40], fv.Model(solver=SOLVER), ROUGH | REST
     latent = numpyro.handlers.substitute
