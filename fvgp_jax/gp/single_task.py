@@ -52,7 +52,8 @@ class GP(Measuring, Trainable):
         use_inv: Keep the inverse of the Cholesky factor, for faster posterior variances.
         ram_economy: Which form `gp_kernel_function_grad` has. Memory is economical either way.
         args: Anything; callbacks read it as `gp.args`.
-        solver: As for a `Model`: `Vecchia()` for large data, or `Exact(max_points=...)`.
+        solver: `Exact()` by default. For large data `Vecchia()` or `Inducing()`, and with the
+            default kernel of one input, `StateSpace()`.
 
     A subclass may override `default_kernel` and `default_mean_function`.
     """

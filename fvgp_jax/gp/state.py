@@ -22,11 +22,13 @@ from fvgp_jax.gp.probes import Probe, spread_rows
 from fvgp_jax.inference.posterior import Posterior, Solved, condition, extended
 from fvgp_jax.inference.problem import check_problem
 from fvgp_jax.kernels import matern32
+from fvgp_jax.kernels.base import BaseKernel
+from fvgp_jax.kernels.markov import Term
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import OnHost, Prior, is_rowwise
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params
-from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.exact import Exact
 from fvgp_jax.solvers.protocol import Solver
 
 _CALLBACKS = (
@@ -41,9 +43,24 @@ _SETTINGS = (
 )
 
 
+def _named(params: Params, width: int = 1) -> Params:
+    return {"variance": params["h"][0], "lengthscale": params["h"][1 : width + 1]}
+
+
 def default_kernel(x1: Array, x2: Array, h: Array) -> Array:
     """Matérn-3/2 with variance h[0] and the length scales h[1 : D + 1], (N1, N2)."""
-    return matern32(x1, x2, {"variance": h[0], "lengthscale": h[1 : x1.shape[1] + 1]})
+    return matern32(x1, x2, _named({"h": h}, x1.shape[1]))
+
+
+@dataclass(frozen=True)
+class DefaultKernel(BaseKernel):
+    """`default_kernel` as a piece of a `Model`, with its state-space form."""
+
+    def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
+        return default_kernel(x1, x2, params["h"])
+
+    def state_space(self, columns: tuple[int, ...]) -> tuple[Term, ...]:
+        return tuple(term.named(_named) for term in matern32.state_space(columns))
 
 
 @functools.cache
@@ -68,7 +85,7 @@ class _Reading:
     model: Model
     data: Data  # without a mean function, y is centred
     probe: Probe
-    use_inv: bool
+    settings: tuple[Solver | None, bool]  # the solver that was asked for, and `use_inv`
     post: Posterior | None = None
     solved: Solved | None = None
 
@@ -211,7 +228,7 @@ class Stateful(Guarded):
         last = self._last
         if (
             last is None
-            or (last.model.solver, last.use_inv) != (self.solver, self.use_inv)
+            or last.settings != (self.solver, self.use_inv)
             or not (
                 is_rowwise(last.model)
                 or last.probe.equals(Probe.of(Prior(last.model, self._params()), self.x_data))
@@ -223,16 +240,18 @@ class Stateful(Guarded):
     def _read(self) -> _Reading:
         """The functions as they are now, globals and attributes included."""
         data, mean = self._observed.data, self._piece(1)
-        model = Model(self._piece(0), mean or means.zero, noise.constant, solver=self.solver)
-        if self.use_inv and not solver_of(model).exact:
+        solver = self.solver or Exact()  # a mean on the host must get its rows unsorted
+        model = Model(self._piece(0), mean or means.zero, noise.constant, solver=solver)
+        if self.use_inv and not solver.exact:
             raise ValueError(f"use_inv has no meaning with {self.solver}. Leave it out.")
         values = Probe.of(Prior(check_problem(model, data), self._params()), data.x)
-        return _Reading(model, data.unchecked(y=data.y - self._centre), values, self.use_inv)
+        centred = data.unchecked(y=data.y - self._centre)
+        return _Reading(model, centred, values, (self.solver, self.use_inv))
 
     def _piece(self, which: int) -> Any:
         name, function = _CALLBACKS[which], self._function(which)
         if function is None:
-            return None if which else Compiled(name, default_kernel)
+            return None if which else DefaultKernel()
         if self._compiles[which]:
             rows = [few_rows(self.x_data)] * (2 - which)
             read = snapshot(function, *(x[:1] for x in rows), self._h)

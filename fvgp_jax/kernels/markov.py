@@ -22,6 +22,7 @@ from fvgp_jax.parameters.trees import Params
 
 # A(τ) - I = Σ coefficient(τ) matrix, with coefficients in the shape of τ and matrices (b, b).
 Change: TypeAlias = list[tuple[Array, Array]]
+Step: TypeAlias = str | Callable[[Params], Params]
 
 _LAST_DENOMINATOR = 21  # of tan x = x / (1 - x² / (3 - x² / (5 - ...))): exact up to x = π / 2
 
@@ -47,14 +48,19 @@ class Cycle(NamedTuple):
 
 
 class Part(NamedTuple):
-    """The form of one built-in kernel. `path` leads to its parameters, among them a variance."""
+    """The form of one built-in kernel. `path` leads to its parameters, among them a variance.
+
+    A step of it is a key, or a function of the params so far.
+    """
 
     markov: Markov | None = None
     cycle: Cycle | None = None
-    path: tuple[str, ...] = ()
+    path: tuple[Step, ...] = ()
 
     def read(self, params: Params) -> Params:
-        return functools.reduce(lambda own, name: own[name], self.path, params)
+        for step in self.path:
+            params = params[step] if isinstance(step, str) else step(params)
+        return params
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,8 @@ class Term:
     parts: tuple[Part, ...]
     column: int
 
-    def named(self, name: str) -> "Term":
-        """The same term, for `params` that hold its own under this name."""
+    def named(self, name: Step) -> "Term":
+        """The same term, for `params` that hold its own under this name, or give them to it."""
         return Term(tuple(p._replace(path=(name, *p.path)) for p in self.parts), self.column)
 
     def __mul__(self, other: "Term") -> "Term":

@@ -162,16 +162,17 @@ def test_the_slopes_in_the_parameters(solver):
 
 @pytest.mark.parametrize("kernel", [None, lambda a, b, h: oracles.matern32(a, b, params_of(h))])
 def test_the_class_takes_it(solver, kernel):
-    if solver == fv.StateSpace():  # the class's kernels are plain functions
+    if solver == fv.StateSpace() and kernel:  # a plain function has no form
         with pytest.raises(ValueError, match="no state-space form"):
             GP(1, X, Y, np.ones(2), gp_kernel_function=kernel, solver=solver)
         return
-    h = np.array([1.3, 0.4, 0.7])
-    gp = GP(2, X[:19], Y[:19], h, KNOWN[:19] + 0.05, gp_kernel_function=kernel, solver=solver)
+    width = X.shape[1]
+    h, move = np.array([1.3, 0.4, 0.7])[: width + 1], np.eye(1, width)
+    gp = GP(width, X[:19], Y[:19], h, KNOWN[:19] + 0.05, gp_kernel_function=kernel, solver=solver)
     gp.update_gp_data(X[19], Y[19], KNOWN[19] + 0.05, append=True)
 
     def moments(t):
-        mean, covariance = oracles.posterior(params_of(h), X, Y, NEW + [[t, 0]], KNOWN)
+        mean, covariance = oracles.posterior(params_of(h), X, Y, NEW + t * move, KNOWN)
         return mean, covariance.diagonal()
 
     def likelihood(h):
@@ -181,8 +182,9 @@ def test_the_class_takes_it(solver, kernel):
     assert_close(got, moments(0))
     assert_close(gp.posterior_mean_grad(NEW, 0)["df/dx"], differences(moments, 0.0)[0, 0], 1e-7)
     assert_close(-gp.neg_log_likelihood_gradient(h), differences(likelihood, h), 1e-7)
-    trained = gp.train(np.array([[0.1, 10]] * 3), method="local", tolerance=1e-8)
-    assert np.abs(differences(likelihood, trained)).max() < 1e-2
+    trained = gp.train(np.array([[0.1, 10]] * len(h)), method="local", tolerance=1e-8)
+    slopes = differences(likelihood, trained)  # one column alone looks like noise, at the bound
+    assert np.where(np.isclose(trained, 0.1), slopes, np.abs(slopes)).max() < 1e-2
 
 
 def params_of(h):
