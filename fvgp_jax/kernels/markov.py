@@ -179,9 +179,13 @@ MATERN12, MATERN32, MATERN52 = (
     _matern(3**-0.5, (8 / 3) ** 0.5, 3.0),
 )
 
-# A least-squares fit of hᵀ exp(F r) h to exp(-r² / 2), which is nowhere off by more than 1.2e-5.
-_GAUSSIAN_RATES = 1.112432, 1.636443, 2.194917, 3.162349, 6.643643, 11.209386
-_GAUSSIAN_OBSERVED = 1.0, 0.00365, 0.075198, 0.0, 0.0, 0.0
+# A least-squares fit of hᵀ exp(F r) h to exp(-r² / 2) and its slope: nowhere off by more than 3e-7.
+# Six rates take half the time, but at little noise the likelihood is then off by several nats.
+_GAUSSIAN_RATES = (
+    *(1.144540353, 1.659119893, 2.118195204, 2.637484957),
+    *(3.401530319, 4.947854094, 10.640771444, 18.159664526),
+)
+_GAUSSIAN_OBSERVED = 1.0, -0.046811473, 0.096388543, -0.004069077, 0.007877993, 0.0, 0.0, 0.0
 
 
 def gaussian(length: str) -> Markov:

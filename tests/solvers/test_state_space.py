@@ -78,7 +78,7 @@ def test_it_agrees_with_the_exact_solver(kernel, params, harmonics, tolerance, i
     ("kernel", "params", "error"),
     [
         (k.periodic, CYCLE | {"lengthscale": 5.2 / 32}, 1e-6),
-        (k.quasi_periodic, CYCLE | {"decay": 2.0}, 1.2e-5),
+        (k.quasi_periodic, CYCLE | {"decay": 2.0}, 3e-7),
     ],
 )
 def test_periodic_kernels_have_the_stated_accuracy(kernel, params, error):
@@ -90,6 +90,14 @@ def test_periodic_kernels_have_the_stated_accuracy(kernel, params, error):
         return after @ (before + form.static[None] * after[:1]).T
 
     assert_close(jax.jit(column)(form), kernel(x, x[:1], params), error)
+
+
+def test_the_gradient_of_a_drifting_cycle():
+    params = REST | CYCLE | {"decay": 4.0, "lengthscale": 1.5}
+    pair = both(
+        lambda m: likelihood_and_gradient(m, params), k.quasi_periodic, solver=fv.StateSpace(8)
+    )
+    assert_alike(pair, 1e-5)
 
 
 def test_too_few_harmonics_give_a_warning_and_count_as_noise():
