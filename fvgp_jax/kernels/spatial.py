@@ -81,8 +81,11 @@ class Anisotropic(Wrapper):
 
     @staticmethod
     def axes(params: Params) -> Axes:
-        """The principal axes that `lengthscale` and `tilt` stand for, in the units of x."""
-        params = on_host(params)
+        """The principal axes that `lengthscale` and `tilt` stand for, in the units of x.
+
+        It takes this kernel's params, or a whole `Fit`.
+        """
+        params = on_host(getattr(params, "params", params))
         width = (1 + math.isqrt(1 + 8 * np.size(params["tilt"]))) // 2
         steps = _sheared(np.eye(width), params) / np.reshape(params["lengthscale"], (1, -1))
         directions, rates, _ = np.linalg.svd(steps)

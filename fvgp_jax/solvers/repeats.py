@@ -48,7 +48,11 @@ class Repeats(NamedTuple):
         site = rows - offsets
         source = jnp.where(valid, rows, rows.at[site].max(jnp.where(valid, rows, 0)))
         is_off = valid & (points != points[source[site]]).any(axis=1)
-        own = sites.finite_noise + jnp.where(is_off, change(prior, points, source[site]), 0)
+        own = sites.finite_noise + jax.lax.cond(
+            is_off.any(),
+            lambda: jnp.where(is_off, change(prior, points, source[site]), 0),
+            lambda: jnp.zeros_like(sites.noise),
+        )
         noise = jnp.where(valid, floored_noise(prior.variance(points), own), 1)
         unit = jax.lax.stop_gradient(noise)[source[site]]  # so that no slope overflows
         weight = valid / (noise / unit)

@@ -17,7 +17,7 @@ from fvgp_jax._base.closures import call_host
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.threads import imported
 from fvgp_jax._base.tuning import CACHED_ENTRIES, CHOSEN_AT_ONCE
-from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.solvers import neighbors
 from fvgp_jax.solvers.metric import Metric
 from fvgp_jax.solvers.protocol import Sites
@@ -81,6 +81,8 @@ def cell_offsets(
     Much noise calls for the average of far more points than `count` neighbours are. So a cell is
     the largest, of the first `levels`, in which the noise hides the function's change.
     """
+    if not is_rowwise(prior.model):  # each pair of points would be a call of the host
+        return repeat_offsets(sites.points, sites.valid)
     shape = 1 + neighbors.NESTED, len(sites.noise)
     nested = _searched(neighbors.cell_centres, shape, sites.points, sites.valid, *metric)
     return _hiding(prior, sites, nested, count, levels)
