@@ -81,9 +81,8 @@ STRIPS_ELSEWHERE = ((5000, 1), (math.inf, 4))
 # Neighbours that one search of a tree returns (64 MB), and the points from which it uses threads.
 SEARCHED_AT_ONCE, SEARCH_THREADED_FROM = 2**22, 500
 
-# Vecchia keeps M effects of groups exact if M³ is at most so many times the rows, where their
-# algebra takes as long as the conditionals; and at most so many (32 MB for each of their matrices).
-EFFECT_WORK, MOST_EFFECTS = 20_000, 2056
+# The most effects of groups that Vecchia keeps exact: their algebra then takes a second a step.
+MOST_EFFECTS = 2056
 
 # Points whose neighbours one thread chooses in one call: about a twentieth of a second.
 CHOSEN_AT_ONCE = 4096

@@ -77,7 +77,9 @@ def train_all(
             return
         with jax.enable_x64(True), jax.default_device(first._device()), sharing_cores():
             spaces = [gps[k]._space(bounds[k], starts[k]) for k in group]
-            losses = [gps[k]._loss(s, Steps.THOUSANDS) for k, s in zip(group, spaces, strict=True)]
+            losses = [
+                gps[k]._warm(s, Steps.THOUSANDS)[0].loss for k, s in zip(group, spaces, strict=True)
+            ]
             limits = stack_trees([options.limits(space) for space in spaces])
             evolution = options.evolution() if options.method == "global" else None
             for space in spaces if evolution else ():

@@ -12,6 +12,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.snapshots import is_built_in
 from fvgp_jax.data import inputs
+from fvgp_jax.data.data import Data
 from fvgp_jax.gp.background import Training
 from fvgp_jax.gp.guards import in_float64, locked, scoped
 from fvgp_jax.gp.likelihood import Likelihood
@@ -22,7 +23,6 @@ from fvgp_jax.noise import noise_default
 from fvgp_jax.optimize.evolution import Evolution
 from fvgp_jax.optimize.hgdl import HGDL
 from fvgp_jax.optimize.lbfgs import LBFGS
-from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.multistart import spread_starts
 from fvgp_jax.optimize.nuts import Plan
 from fvgp_jax.optimize.search import Limits, minimize
@@ -33,7 +33,8 @@ from fvgp_jax.parameters.trees import Params
 from fvgp_jax.training.mcmc import posterior_samples, warn_unless_mixed
 from fvgp_jax.training.objective import Steps, loss_in
 from fvgp_jax.training.overrides import overridden
-from fvgp_jax.training.warm_start import warm_start
+from fvgp_jax.training.settling import settle
+from fvgp_jax.training.warm_start import WarmStart, warm_start
 
 _EVALUATIONS_PER_ITERATION = 2  # an iteration of L-BFGS includes its line search
 _WARMUP = 20, 150  # steps: the fewest that adapt at all, and as many as `sample_params` takes
@@ -180,16 +181,17 @@ class Trainable(Likelihood):
                 "call. Pass a function that optimises it as train(method=...)."
             )
 
-    def _loss(self, space: Space, steps: Steps) -> Loss:
-        """What training minimises, with the functions as they are now."""
+    def _warm(self, space: Space, steps: Steps) -> tuple[WarmStart, Data]:
+        """What training minimises, with the functions as they are now; and its data."""
         now = self._read()
         model = check_problem(now.model, now.data, compiled=steps is Steps.COMPILED)
-        return warm_start(loss_in(space, model, now.data, None, steps), now.data).loss
+        return warm_start(loss_in(space, model, now.data, None, steps), now.data), now.data
 
     def _search(self, space: Space, options: Options) -> Params:
         """The best params that a built-in method finds."""
         limits, origin = options.limits(space), np.zeros(len(space.lower))
-        loss = self._loss(space, options.steps)
+        warm, data = self._warm(space, options.steps)
+        loss = warm.loss
         if options.method == "mcmc":
             draws = max(options.max_iter, 8)
             plan = Plan(options.pop_size, draws, int(np.clip(draws, *_WARMUP)))
@@ -212,7 +214,7 @@ class Trainable(Likelihood):
         if not np.isfinite(best.loss):
             also = " and meet the constraints" if options.constraints else ""
             raise ValueError(f"Training found no hyperparameters that have a likelihood{also}.")
-        return space.params(best.point)
+        return space.params(settle(warm, best, data, options.local_search(), limits)[1].point)
 
     @locked
     def _take(self, params: Params, *, learned: bool = True) -> np.ndarray:
@@ -241,8 +243,9 @@ class Trainable(Likelihood):
     ) -> np.ndarray:
         """Maximise the likelihood, adopt the result and return it, (H,).
 
-        The result is never worse than the start, except that "mcmc" gives the posterior mean. An
-        error or an interrupt leaves the object as it was.
+        The result is never worse than the start, except that "mcmc" gives the posterior mean, and
+        that `Vecchia` may end on a closer likelihood than its usual one. An error or an interrupt
+        leaves the object as it was.
 
         Args:
             hyperparameter_bounds: (H, 2). Equal ends freeze an entry.
@@ -316,7 +319,7 @@ class Trainable(Likelihood):
         space, hgdl = self._space(hyperparameter_bounds, init_hyperparameters), options.hgdl()
         space.require_bounded("train_async")
         self._require_own_objective()
-        loss = copy.copy(self)._loss(space, options.steps)  # callbacks see the data as it is now
+        loss = copy.copy(self)._warm(space, options.steps)[0].loss  # callbacks see the present data
         search = hgdl.run(options.key(), loss, options.limits(space))
         return Training(search, space, hgdl.stop, dask_client)
 

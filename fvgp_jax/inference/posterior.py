@@ -25,6 +25,7 @@ from fvgp_jax.inference.likelihood import log_likelihood
 from fvgp_jax.inference.problem import (
     as_fitted,
     check_problem,
+    continued,
     is_fit,
     planning_params,
     posed,
@@ -231,6 +232,7 @@ def append(post: Posterior, more: Data) -> Posterior:
     parts = on_host((old, more.plain().continuing(old, "more")))
     data = jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *parts)
     params = jax.tree.map(lambda leaf: leaf, now.params)  # new dicts: an edit reaches one posterior
+    data = continued(snapshot, params, now.data, data)
     return extended(post, post.model, params, to_device_of(data, old), snapshot)
 
 

@@ -103,9 +103,22 @@ def as_fitted(model: Model, found: Any, data: Data) -> Data:
 
 def settled(model: Model, params: Params, data: Data) -> Data | None:
     """The data with the solver's `settled` plan for these params, if it has one."""
-    rows = on_host((data.x, data.valid, data.filled().noise_variance))
-    plan = solver_of(model).settled(Prior(model, params), *rows)
+    plan = solver_of(model).settled(Prior(model, params), *_host_rows(data))
     return None if plan is None else Prepared.of(data, plan)
+
+
+def continued(model: Model, params: Params, old: Data, data: Data) -> Data:
+    """Data that begins with the `old`, and has what still holds of its plan in an eager call."""
+    if plan_of(old) is None or not is_eager():
+        return data
+    solver = solver_of(model)
+    return Prepared.of(
+        data, solver.continued(Prior(model, params), plan_of(old), *_host_rows(data))
+    )
+
+
+def _host_rows(data: Data) -> tuple[Array, Array, Array]:
+    return on_host((data.x, data.valid, data.filled().noise_variance))
 
 
 def prepared(model: Model, params: Params, data: Data) -> Data:

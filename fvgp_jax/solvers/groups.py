@@ -13,7 +13,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.pytrees import STATIC, pytree
-from fvgp_jax._base.tuning import EFFECT_WORK, MOST_EFFECTS
+from fvgp_jax._base.tuning import MOST_EFFECTS
 from fvgp_jax.kernels.base import Kernel
 from fvgp_jax.kernels.composed import OnColumns, Product, Sum
 from fvgp_jax.kernels.spatial import OnSphere
@@ -45,7 +45,7 @@ class Groups:
 
     @staticmethod
     def of(model: Model, x: np.ndarray, valid: np.ndarray) -> "Groups | None":
-        """The ways with the fewest groups, for as long as their algebra stays cheap."""
+        """The ways with the fewest groups, up to `MOST_EFFECTS` in all."""
         rows, found = np.arange(len(x)), []
         for columns in partial_views(model, x.shape[1]):
             offsets = repeat_offsets(x[:, columns], valid)
@@ -55,7 +55,7 @@ class Groups:
                 found.append((columns, capacity(int(is_first.sum())), numbers))
         found.sort(key=lambda way: way[1])
         ends = np.cumsum([way[1] for way in found])
-        count = int(np.sum(ends <= min((EFFECT_WORK * valid.sum()) ** (1 / 3), MOST_EFFECTS)))
+        count = int(np.sum(ends <= MOST_EFFECTS))
         if not count:
             return None
         ways, sizes, numbers = zip(*found[:count], strict=True)

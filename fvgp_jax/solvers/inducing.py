@@ -28,6 +28,7 @@ _FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_THINNING = 2000, 5, 16
 # That leaves about two points in a cycle of what its clue has seen.
 _LEAST_HELD, _TRIED = 0.5, 256
 _MOVED_ON_EACH = 200  # rows for each point, to learn their places: all rows would add little
+_STILL_HOLD = 2  # moved points follow the values, and may leave so many times as much variance
 _NEIGHBORS = 8  # of an inducing point, whose differences from it give its spacing
 
 
@@ -133,6 +134,16 @@ class Inducing(Solver):
             return None
         rows, count = np.arange(size, dtype=np.int32), np.array(size, np.int32)
         return Chosen(self.points, 0 * rows, rows, count, count, inputs)
+
+    def continued(self, prior: Prior, plan: Chosen, *rows: Array) -> Chosen | None:
+        """Moved points stay unless the rows have spread beyond them, where new ones hold more."""
+        (x, valid, _), moved = rows, on_host(plan.free)
+        if moved is None or (kept := self.plan_with(moved, len(x))) is None:
+            return None
+        layouts = (self._read(own)[0] for own in (kept, self.plan(prior, x, valid)))
+        tried = (on_host(_tried(*_posed(prior, x, valid), layout)) for layout in layouts)
+        lost, least = (np.sum(own.variance - own.held) for own in tried)
+        return kept if lost < _STILL_HOLD * least else None
 
     def finer(self, size: int) -> "Inducing | None":
         return replace(self, points=2 * self.points) if self.points < size else None

@@ -248,6 +248,10 @@ class Solver(abc.ABC):
         """
         return None
 
+    def continued(self, prior: Prior, plan: Any, *rows: Array) -> Plan | None:
+        """For more rows, given as to `settled`: what a fit's plan has gained, if it still holds."""
+        return None
+
     def predicts_with_plan(self, model: Any, width: int) -> bool:
         """Whether, for inputs of so many columns, a plan may make `moments` better."""
         return False

@@ -36,6 +36,7 @@ _LEADING, _SAMPLED, _ONE_IN = 2, 4, 48
 # A likelihood keeps about so many cells, from which a search can find a signal that it had lost. It
 # uses them if they hold so many rows on average.
 _LEAST_CELLS, _WORTH_MERGING = 256, 4
+_MOST_STRETCH = 3  # of such a cell, in shares of the columns' extents
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread most evenly over the unit interval
 _PHASE = 0.1  # cycles over the whole data: a period that has moved less needs no new plan
 
@@ -50,6 +51,13 @@ class _Survey(NamedTuple):
     sites: Sites
     metric: Metric
     variances: np.ndarray
+
+    def wary_metric(self) -> Metric:
+        """One whose cells leave no column out, so that a search can still find that it matters."""
+        extent, (units, _, _, coded, *_) = np.ptp(self.sites.points, axis=0), self.metric
+        extent = np.where(coded | (extent == 0), np.nan, extent)
+        shortest = np.fmin.reduce(units / extent, axis=1, keepdims=True)
+        return self.metric._replace(units=np.fmin(units, _MOST_STRETCH * shortest * extent))
 
     def plan(self, offsets: Array, valid: Array, count: int) -> Neighbors:
         """For the sites that the rows' offsets, (N,), make."""
@@ -139,11 +147,14 @@ class Vecchia(Solver):
         (points, noise), count = survey.sites, self._count(len(x))
         noise = np.where(pad_rows(valid, len(noise)), noise + pad_rows(known, len(noise)), np.inf)
         survey = survey._replace(sites=Sites(points, noise))
-        cells = selection.cell_offsets(prior, survey.sites, survey.metric, count, levels)
+        cells = selection.cell_offsets(prior, survey.sites, survey.wary_metric(), count, levels)
         offsets = np.asarray(cells)[: len(x)]
         if _WORTH_MERGING * np.sum(valid & (offsets == 0)) > valid.sum():
             return None
         return survey.plan(offsets, valid, count)
+
+    def continued(self, prior: Prior, plan: Neighbors, *rows: Array) -> Neighbors | None:
+        return self.settled(prior, *rows) if np.any(plan.offsets) else None
 
     def predicts_with_plan(self, model: Model, width: int) -> bool:
         return bool(partial_views(model, width))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -108,10 +109,11 @@ def fit(
         traced = loss.is_traced() or is_traced(problems)
         problem, ended = _best_problem(from_its_start, problems, tolerance, traced=traced)
         problem = replace(problem, loss=problem.loss.with_data(rows))
-        warm = warm._replace(optimizer=rule_in(problem.loss.space))
+        warm = warm._replace(loss=problem.loss, optimizer=rule_in(problem.loss.space))
     elif count > 1 or not warm.steps:  # else the warm start has made the retries
         ended = search(problem, warm.optimizer, spread_starts(loss.space, count))
-    warm, outcome = settle(warm, problem, ended, data, tolerance, max_steps)
+    limits = Limits.of(warm.loss.space, tolerance, max(max_steps - warm.steps, 1))
+    warm, outcome = settle(warm, ended, data, partial(problem.search_alone, warm.optimizer), limits)
     return warm.finished(result(warm.loss, outcome, data))
 
 

@@ -1,6 +1,7 @@
 """`fit_global` and `find_optima`: searches of the whole range of the parameters."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def fit_global(
     warm = warm_start(loss, data, retries=again)
     again = replace(again, loss=warm.loss, most=0 if warm.steps else again.most)  # 0: they are done
     ended = implicit.solve(method, warm.loss, limits, key, again, warm.point)
-    warm, outcome = settle(warm, again, ended, data, tolerance)
+    warm, outcome = settle(warm, ended, data, partial(again.search_alone, warm.optimizer), limits)
     return warm.finished(result(warm.loss, outcome, data))
 
 

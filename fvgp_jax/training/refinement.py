@@ -46,7 +46,8 @@ def advice(model: Model, params: Params, data: Data, problem: Retries, root: Arr
     if problem.detail_left(origin) > _DETAIL:  # near the fit, no finer solver sees that either
         return (
             "The approximation may matter: the residuals hold finer detail, which the fit counts "
-            "as noise. So intervals without the noise are too narrow. Try a much finer solver."
+            "as noise. So intervals without the noise are too narrow. Add a kernel term with a "
+            f"short length scale, or go well beyond {finer}."
         )
     return ""
 

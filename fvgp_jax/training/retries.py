@@ -14,6 +14,7 @@ from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss
+from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, minimize
 from fvgp_jax.parameters.ranges import Clues, Parameter, Seeker, is_parameter
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import floored_noise
@@ -86,6 +87,10 @@ class Retries:
             return np.ones((), point.dtype)
         values = xp.where(is_period, self.loss.space.flat(point), 1)
         return values / xp.where(is_period, self.usual, 1)
+
+    def search_alone(self, rule: Optimizer, loss: Loss, limits: Limits, start: Array) -> Outcome:
+        """One eager search, with steps of the right `scale`, and without any retry."""
+        return minimize(rule, loss, limits._replace(scale=self.scale(start)), start)
 
     def __call__(self, point: Array) -> tuple[Array, Array]:
         space, rows = self.loss.space, take(self.loss.space, np.newaxis)

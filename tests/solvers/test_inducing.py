@@ -324,3 +324,14 @@ def test_summary_sees_detail_that_twice_the_points_could_not_hold():
     x = rng.uniform(size=(400, 1))
     data = fv.Data(x, np.sin(3 * x[:, 0]) + np.sin(200 * x[:, 0]) / 4 + rng.normal(size=400) / 10)
     assert "hold finer detail" in fv.summary(model, fv.fit(model, data), data).advice
+
+
+def test_append_keeps_moved_points_until_the_rows_spread_beyond_them():
+    rng, model = np.random.default_rng(0), fv.Model(solver=fv.Inducing(12))
+    x = rng.uniform(size=(400, 2))
+    data = fv.Data(x, np.sin(5 * x).sum(axis=1) + rng.normal(size=400) / 10)
+    post = fv.condition(model, fv.fit(model, data), data)
+    before, after = (fv.predict(p, x) for p in (post, fv.append(post, fv.Data(x[:1], data.y[:1]))))
+    assert np.abs((after.mean - before.mean) / before.std).max() < 0.2
+    far = fv.Data(x / 10 + 50, np.full(400, 9.0))
+    assert np.abs(fv.predict(fv.append(post, far), far.x).mean - 9).max() < 0.5

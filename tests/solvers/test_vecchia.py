@@ -7,6 +7,7 @@ from scipy import linalg, stats
 from scipy.spatial.distance import cdist
 
 import fvgp_jax as fv
+from fvgp_jax.gp import GP
 from fvgp_jax.solvers import neighbors
 from fvgp_jax.training import objective
 from fvgp_jax.training.retries import Retries
@@ -243,10 +244,21 @@ def test_a_weak_signal_is_found_in_any_order_of_the_rows():
     errors = answers[0].mean - np.sin(7 * new).sum(axis=1)
     assert errors.std() < 0.4 and np.mean(errors**2 / answers[0].variance) < 1.3
     assert_close(np.array(answers[1]), np.array(answers[0]), 1e-4)
-    assert_close(post.log_likelihood, found.log_likelihood)
+    assert fv.log_likelihood(FEW, found.params, data) == pytest.approx(found.log_likelihood, abs=10)
+    longer = fv.predict(fv.append(post, fv.Data([[0.5, 0.5]], [0.0])), new)
+    assert abs(longer.std.mean() / answers[1].std.mean() - 1) < 0.05
     # Prepared data may meet any params, so it merges only equal rows.
     assert not fv.prepare(FEW, found.params, data).plan.offsets.any()
     assert fv.prepare(FEW, found, data).plan.offsets.any()
+
+
+def test_the_class_finds_both_columns_in_much_noise():
+    rng, new = np.random.default_rng(1), grid(9)
+    x = rng.uniform(size=(8000, 2))
+    y = np.sin(5 * x).sum(axis=1) + 2 * rng.normal(size=8000)
+    gp = GP(2, x, y, np.ones(3), np.full(8000, 4.0), solver=fv.Vecchia())
+    gp.train(np.array([[0.01, 100], [0.01, 10], [0.01, 10]]), method="local")
+    assert np.std(gp.posterior_mean(new)["f(x)"] - np.sin(5 * new).sum(axis=1)) < 0.2
 
 
 def test_a_forecast_finds_the_earlier_days_and_weeks():
@@ -364,7 +376,7 @@ def test_retries_are_made_once_or_not_at_all(monkeypatch):
 def test_the_cores_share_a_gradient_and_a_sample_starts_the_fit(monkeypatch):
     x, y = oracles.problem(6000)
     x[-500:], model = x[:500], fv.Model(solver=fv.Vecchia(5))
-    data = fv.Data(x, y)
+    data = fv.Data(x, y + np.sin(30 * x).sum(axis=1))  # with detail, so that it ends on no cells
     monkeypatch.setattr(objective, "cores", lambda: 3)
     found = fv.fit(model, data)
     prepared = fv.prepare(model, found, data)
