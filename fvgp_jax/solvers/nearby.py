@@ -61,7 +61,8 @@ class Nearby(Factor):
             measured(prior, sites.points, sites.valid)[0],
         )
         usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
-        offsets = selection.cell_offsets(prior, sites, metric, count)
+        levels = selection.cell_levels(sites, variance)
+        offsets = selection.cell_offsets(prior, sites, metric, count, levels)
         cells = Repeats.of(prior, sites, offsets)
         return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
 

@@ -274,14 +274,16 @@ def prediction_sets(
 
 
 @np.errstate(all="ignore")
-def cell_centres(points: np.ndarray, valid: np.ndarray, *metric: Any) -> np.ndarray:
+def cell_centres(
+    levels: np.ndarray, points: np.ndarray, valid: np.ndarray, *metric: Any
+) -> np.ndarray:
     """For each row, the centres of its nested cells, (1 + `NESTED`, N); itself if it is masked.
 
-    The smallest cells hold equal points.
+    The smallest cells hold equal points; and so do all, if no further `levels` are asked for.
     """
     offsets, rows = repeat_offsets(points, valid), np.arange(len(valid), dtype=np.int32)
     centres = np.tile(rows + 1, (1 + NESTED, 1))
-    if valid.any():
+    if valid.any() and levels.any():
         (index,) = _indexes_of(points, valid & (offsets == 0), Metric(*metric).finest())
         centres[1:, index.numbers[:-1] - 1] = index.centres
     return centres[:, rows - offsets]

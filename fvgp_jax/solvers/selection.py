@@ -30,6 +30,7 @@ _LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the l
 # Over a cell, the variances of the function's differences from the centre add up to under this
 # share of the noise: that costs 2% of the error and of a band. It pays if the sites are halved.
 _HIDDEN, _USUAL_COUNT, _LEAST_GAIN = 0.25, 20, 2
+_LEAST_NOISE = 1e-5  # of the variance, for cells
 _TIE_BREAK = 1e-6  # of two sites that tell as much, the first wins, whatever the rounding
 
 
@@ -73,9 +74,12 @@ def repeat_offsets(points: Array, valid: Array) -> Array:
     return _searched(neighbors.repeat_offsets, valid.shape, points, valid)
 
 
-def cell_offsets(
-    prior: Prior, sites: Sites, metric: Metric, count: int, levels: int = neighbors.NESTED
-) -> Array:
+def cell_levels(sites: Sites, variance: Array) -> Array:
+    """How many sizes of cells are worth a search, for this prior variance: with little noise, 0."""
+    return neighbors.NESTED * (sites.finite_noise > _LEAST_NOISE * variance).any().astype(np.int32)
+
+
+def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels: Array) -> Array:
     """`repeat_offsets` where the points of a cell count as equal to its centre.
 
     Much noise calls for the average of far more points than `count` neighbours are. So a cell is
@@ -84,12 +88,12 @@ def cell_offsets(
     if not is_rowwise(prior.model):  # each pair of points would be a call of the host
         return repeat_offsets(sites.points, sites.valid)
     shape = 1 + neighbors.NESTED, len(sites.noise)
-    nested = _searched(neighbors.cell_centres, shape, sites.points, sites.valid, *metric)
+    nested = _searched(neighbors.cell_centres, shape, levels, sites.points, sites.valid, *metric)
     return _hiding(prior, sites, nested, count, levels)
 
 
 @jit(static_argnames="count")
-def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: int) -> Array:
+def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: Array) -> Array:
     prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
     rows = jnp.arange(len(noise), dtype=nested.dtype)
     hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact

@@ -26,7 +26,7 @@ from fvgp_jax.solvers.effects import Grouped
 from fvgp_jax.solvers.groups import Groups, partial_views
 from fvgp_jax.solvers.metric import Metric, measured
 from fvgp_jax.solvers.nearby import Nearby
-from fvgp_jax.solvers.neighbors import GROWTH, NESTED
+from fvgp_jax.solvers.neighbors import GROWTH
 from fvgp_jax.solvers.protocol import Factor, Sites, Solver, SystemOf
 
 # The blocks of a first search. The leading ones span the region, and hold most of what the data say
@@ -141,12 +141,15 @@ class Vecchia(Solver):
         """Where the noise hides the differences of near rows, they merge: a few of them would tell
         little of long length scales and of the mean, and many cost time.
         """
-        levels = min(int(math.log(max(valid.sum() / _LEAST_CELLS, 1), GROWTH)), NESTED)
-        if GROWTH**levels < _WORTH_MERGING or (survey := _surveyed(prior, x, valid)).groups:
+        most = int(math.log(max(valid.sum() / _LEAST_CELLS, 1), GROWTH))
+        if GROWTH**most < _WORTH_MERGING or (survey := _surveyed(prior, x, valid)).groups:
             return None
         (points, noise), count = survey.sites, self._count(len(x))
         noise = np.where(pad_rows(valid, len(noise)), noise + pad_rows(known, len(noise)), np.inf)
         survey = survey._replace(sites=Sites(points, noise))
+        levels = np.minimum(selection.cell_levels(survey.sites, survey.variances.sum()), most)
+        if not levels:
+            return None
         cells = selection.cell_offsets(prior, survey.sites, survey.wary_metric(), count, levels)
         offsets = np.asarray(cells)[: len(x)]
         if _WORTH_MERGING * np.sum(valid & (offsets == 0)) > valid.sum():
