@@ -80,7 +80,7 @@ class Vecchia(Solver):
         neighbors: How many earlier points each conditional of the likelihood depends on. Time
             grows about as its square. A prediction uses twice as many, and 20 more.
         devices: JAX devices to shard the conditionals over.
-        memory_limit: The bytes that one call may need. A fit takes about 1.5 kB for each point.
+        memory_limit: The bytes that one call may need. A fit takes about 1.7 kB for each point.
     """
 
     neighbors: int = 20
@@ -107,7 +107,7 @@ class Vecchia(Solver):
     def memory(self, size: int) -> tuple[float, float]:
         count = self._count(size)
         matrices = gradient_memory(selection.prediction_width(count))
-        return size * (900.0 + 28 * (count + 1)) + matrices, size * (144.0 + 12 * (count + 1))
+        return size * (1100.0 + 28 * (count + 1)) + matrices, size * (144.0 + 12 * (count + 1))
 
     def check(self, size: int, plan: Any, *, eager: bool) -> None:
         require_in_mesh(self.devices)
