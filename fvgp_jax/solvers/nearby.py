@@ -15,6 +15,7 @@ from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers import conditionals, selection
+from fvgp_jax.solvers.cells import cell_levels, cell_offsets
 from fvgp_jax.solvers.chain import Chain
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.composite import Neighbors, innovation
@@ -61,8 +62,8 @@ class Nearby(Factor):
             measured(prior, sites.points, sites.valid)[0],
         )
         usable = jnp.isfinite(jitter(variance, sites)) & jnp.isfinite(sites.points).all()
-        levels = selection.cell_levels(sites, variance)
-        offsets = selection.cell_offsets(prior, sites, metric, count, levels)
+        levels = cell_levels(sites, variance)
+        offsets = cell_offsets(prior, sites, metric, count, levels)
         cells = Repeats.of(prior, sites, offsets)
         return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
 

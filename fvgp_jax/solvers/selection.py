@@ -17,20 +17,15 @@ from fvgp_jax._base.closures import call_host
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.threads import imported
 from fvgp_jax._base.tuning import CACHED_ENTRIES, CHOSEN_AT_ONCE
-from fvgp_jax.model.prior import Prior, is_rowwise
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.solvers import neighbors
 from fvgp_jax.solvers.metric import Metric
 from fvgp_jax.solvers.protocol import Sites
-from fvgp_jax.solvers.repeats import change
 
 T = TypeVar("T")
 
 _OFFERED = 3  # candidates of all views together, as a multiple of those that are chosen
 _LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
-# Over a cell, the variances of the function's differences from the centre add up to under this
-# share of the noise: that costs 2% of the error and of a band. It pays if the sites are halved.
-_HIDDEN, _USUAL_COUNT, _LEAST_GAIN = 0.25, 20, 2
-_LEAST_NOISE = 1e-5  # of the variance, for cells
 _TIE_BREAK = 1e-6  # of two sites that tell as much, the first wins, whatever the rounding
 
 
@@ -62,7 +57,8 @@ def map_sets(one: Callable[..., T], columns: int, sets: Array, *rows: Array) -> 
     )
 
 
-def _searched(search: Callable[..., Array], shape: tuple[int, ...], *arrays: Array) -> Array:
+def searched(search: Callable[..., Array], shape: tuple[int, ...], *arrays: Array) -> Array:
+    """The row numbers that a search on the host gives, also for traced arrays."""
     imported("scipy.spatial")  # here, and not in the thread in which XLA calls the host
     if not is_traced(arrays):
         return search(*map(np.asarray, arrays))
@@ -71,45 +67,7 @@ def _searched(search: Callable[..., Array], shape: tuple[int, ...], *arrays: Arr
 
 def repeat_offsets(points: Array, valid: Array) -> Array:
     """For each row, how many rows earlier the same point first appears: (N,)."""
-    return _searched(neighbors.repeat_offsets, valid.shape, points, valid)
-
-
-def cell_levels(sites: Sites, variance: Array) -> Array:
-    """How many sizes of cells are worth a search, for this prior variance: with little noise, 0."""
-    return neighbors.NESTED * (sites.finite_noise > _LEAST_NOISE * variance).any().astype(np.int32)
-
-
-def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels: Array) -> Array:
-    """`repeat_offsets` where the points of a cell count as equal to its centre.
-
-    Much noise calls for the average of far more points than `count` neighbours are. So a cell is
-    the largest, of the first `levels`, in which the noise hides the function's change.
-    """
-    if not is_rowwise(prior.model):  # each pair of points would be a call of the host
-        return repeat_offsets(sites.points, sites.valid)
-    shape = 1 + neighbors.NESTED, len(sites.noise)
-    nested = _searched(neighbors.cell_centres, shape, levels, sites.points, sites.valid, *metric)
-    return _hiding(prior, sites, nested, count, levels)
-
-
-@jit(static_argnames="count")
-def _hiding(prior: Prior, sites: Sites, nested: Array, count: int, levels: Array) -> Array:
-    prior, (points, noise) = jax.lax.stop_gradient((prior, sites))
-    rows = jnp.arange(len(noise), dtype=nested.dtype)
-    hidden = _HIDDEN * min(_USUAL_COUNT / count, 1)  # so that more neighbours bring it nearer exact
-    equal = nested[0] - 1
-
-    def sites_in(centres: Array) -> Array:
-        return jnp.sum(sites.valid & (centres == rows))
-
-    def grown(level: Array, so_far: Array) -> Array:
-        centres = nested[level + 1] - 1
-        in_cell = jnp.zeros_like(noise).at[centres].add(change(prior, points, centres) / noise)
-        return jnp.where(in_cell[centres] < hidden, centres, so_far)
-
-    cells = jax.lax.fori_loop(0, levels, grown, equal)
-    helps = sites_in(equal) > jnp.maximum(prediction_width(count), _LEAST_GAIN * sites_in(cells))
-    return rows - jnp.where(helps, cells, equal)
+    return searched(neighbors.repeat_offsets, valid.shape, points, valid)
 
 
 def prediction_width(count: int) -> int:
@@ -125,7 +83,7 @@ def in_sequence(prior: Prior, sites: Sites, metric: Metric, count: int) -> Array
     """The valid sites in order, each after `count` of those before it: (N, count + 1)."""
     each, size = _per_view(count, metric), len(sites.noise)
     search, shape = partial(neighbors.conditioning_sets, each), (size, len(metric.units) * each + 1)
-    sets = _searched(search, shape, sites.points, sites.valid, *metric)
+    sets = searched(search, shape, sites.points, sites.valid, *metric)
     if len(metric.units) == 1:
         return sets
     rows = sets[:, :-1], sites.points[sets[:, -1] - 1]
@@ -146,7 +104,7 @@ def around(
     each = _per_view(count, metric)
     search = partial(neighbors.prediction_sets, -(-nearest * each // count), each)
     shape = len(new), len(metric.units) * each
-    sets = _searched(search, shape, new, sites.points, sites.valid, *metric)
+    sets = searched(search, shape, new, sites.points, sites.valid, *metric)
     return sets if len(metric.units) == 1 else _most_telling(prior, sites, sets, new, count)
 
 

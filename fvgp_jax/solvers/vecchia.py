@@ -21,6 +21,7 @@ from fvgp_jax.data.inputs import require_count
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.solvers import composite, effects, selection, sums
+from fvgp_jax.solvers.cells import cell_levels, cell_offsets
 from fvgp_jax.solvers.composite import BLOCK, Neighbors
 from fvgp_jax.solvers.effects import Grouped
 from fvgp_jax.solvers.groups import Groups, partial_views
@@ -147,10 +148,10 @@ class Vecchia(Solver):
         (points, noise), count = survey.sites, self._count(len(x))
         noise = np.where(pad_rows(valid, len(noise)), noise + pad_rows(known, len(noise)), np.inf)
         survey = survey._replace(sites=Sites(points, noise))
-        levels = np.minimum(selection.cell_levels(survey.sites, survey.variances.sum()), most)
+        levels = np.minimum(cell_levels(survey.sites, survey.variances.sum()), most)
         if not levels:
             return None
-        cells = selection.cell_offsets(prior, survey.sites, survey.wary_metric(), count, levels)
+        cells = cell_offsets(prior, survey.sites, survey.wary_metric(), count, levels)
         offsets = np.asarray(cells)[: len(x)]
         if _WORTH_MERGING * np.sum(valid & (offsets == 0)) > valid.sum():
             return None
