@@ -21,7 +21,8 @@ _LEAST_NOISE = 1e-5  # of the variance, for cells
 
 def cell_levels(sites: Sites, variance: Array) -> Array:
     """How many sizes of cells are worth a search, for this prior variance: with little noise, 0."""
-    return neighbors.NESTED * (sites.finite_noise > _LEAST_NOISE * variance).any().astype(np.int32)
+    is_noisy = sites.finite_noise > _LEAST_NOISE * variance
+    return (neighbors.NESTED * is_noisy).max().astype(np.int32)
 
 
 def cell_offsets(prior: Prior, sites: Sites, metric: Metric, count: int, levels: Array) -> Array:
