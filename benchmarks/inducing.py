@@ -156,7 +156,7 @@ def main():
         points=[200],
         steps=[0, 10, 20, 50],
         peers=["gpjax", "gpytorch"],
-        peer_steps=[0, 10, 30, 100],
+        peer_steps=[0, 10, 30, 60, 100],
         threads=[1, 2],
     )
     for name in args.sets:

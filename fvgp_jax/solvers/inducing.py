@@ -70,7 +70,7 @@ class Inducing(Solver):
     """
 
     points: int = 200
-    steps: int = 20
+    steps: int = 50
     exact: ClassVar[bool] = False
     eager: ClassVar[bool] = True
 

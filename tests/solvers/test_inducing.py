@@ -316,7 +316,7 @@ def test_summary_says_when_more_points_would_change_the_answer():
         model = fv.Model(fv.kernels.squared_exponential, solver=fv.Inducing(points))
         found = fv.fit(model, data)
         advice = fv.summary(model, found, data).advice
-        assert advice == "" if is_enough else "Inducing(points=12, steps=20) would move" in advice
+        assert advice == "" if is_enough else "Inducing(points=12, steps=50) would move" in advice
 
 
 def test_summary_sees_detail_that_twice_the_points_could_not_hold():
