@@ -54,6 +54,12 @@ def innovation(prior: Prior, near: Sites, numbers: Array) -> Array:
     return conditionals.last_innovation(Cholesky.of(prior, near).upper) * near.valid[-1]
 
 
+def innovations_log_density(white: Array, u: Array) -> Array:
+    """Of conditionals with these whitened values, (M,), and innovations, (M, k + 1), or zeros."""
+    last = u[:, -1]
+    return white_log_density(white, 1 / jnp.where(last == 0, 1, last), last != 0)
+
+
 def log_density(
     prior: Prior,
     plan: Neighbors,
@@ -87,10 +93,7 @@ def _averaged(prior: Prior, uncertain: Array, near: PyTree, sets: Array) -> Arra
     sites, residual, groups = near
     u = jax.vmap(partial(innovation, prior))(sites, sets)
     between = uncertain[groups[:, :, None, :, None], groups[:, None, :, None, :]].sum(axis=(3, 4))
-    counts = u[:, -1] != 0
-    value = white_log_density(
-        (u * residual).sum(axis=1), 1 / jnp.where(counts, u[:, -1], 1), counts
-    )
+    value = innovations_log_density((u * residual).sum(axis=1), u)
     return value - jnp.sum(u[:, :, None] * between * u[:, None]) / 2
 
 

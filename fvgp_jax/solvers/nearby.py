@@ -18,8 +18,8 @@ from fvgp_jax.solvers import conditionals, selection
 from fvgp_jax.solvers.cells import cell_levels, cell_offsets
 from fvgp_jax.solvers.chain import Chain
 from fvgp_jax.solvers.cholesky import Cholesky
-from fvgp_jax.solvers.composite import Neighbors, innovation
-from fvgp_jax.solvers.gaussian import jitter, remaining_variance, white_log_density
+from fvgp_jax.solvers.composite import Neighbors, innovation, innovations_log_density
+from fvgp_jax.solvers.gaussian import jitter, remaining_variance
 from fvgp_jax.solvers.metric import Metric, measured
 from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.repeats import Repeats
@@ -122,10 +122,7 @@ class Nearby(Factor):
     def absorb(self, residual: Array) -> tuple[Array, Array | None]:
         if self.sets is None:
             return residual, None
-        last = self.innovations[:, -1]
-        between = white_log_density(
-            self._whitened(residual), 1 / jnp.where(last == 0, 1, last), last != 0
-        )
+        between = innovations_log_density(self._whitened(residual), self.innovations)
         return residual, between + self.repeats.log_density(residual).sum()
 
     def moments(

@@ -11,14 +11,13 @@ from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.likelihood import gradients_with
 from fvgp_jax.inference.problem import system_of
-from fvgp_jax.model.prior import Prior
-from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.lbfgs import LBFGS
-from fvgp_jax.optimize.loss import EagerLoss, Loss
+from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, running
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Movable
+from fvgp_jax.training.objective import prior_at
 from fvgp_jax.training.warm_start import WarmStart
 
 # The search ends when so many losses lie within so many nats a row, which is about the share by
@@ -46,7 +45,7 @@ class _Joint(NamedTuple):
 
     def with_gradient(self, point: Array) -> tuple[Array, Array]:
         own, inputs = self.split(point)
-        prior = _prior(self.loss, own)
+        prior = prior_at(self.loss, own)
         found = on_host(gradients_with(prior, self.sample, inputs))
         value, gradient, d_inputs = (self.weight * part for part in found)
         more, slope = on_host(self.loss.objective.prior.with_gradient(prior.params))
@@ -63,18 +62,13 @@ class _Joint(NamedTuple):
         return own._replace(lower=np.append(own.lower, low), upper=np.append(own.upper, high))
 
 
-def _prior(loss: Loss, point: Array) -> Prior:
-    kind = Tiled if isinstance(loss, EagerLoss) else Prior
-    return kind(loss.objective.model, loss.space.params(point))
-
-
 def with_inputs_learned(warm: WarmStart, max_steps: int) -> WarmStart:
     """After a first search with L-BFGS, move its plan's inputs, in up to half of `max_steps`."""
     rule, steps_left = warm.optimizer, max_steps // 2 - warm.steps
     if not (isinstance(rule, LBFGS) and warm.steps > 0 and steps_left > 0):
         return warm
     loss, rows = warm.loss, warm.loss.objective.data
-    prior, data = _prior(loss, warm.point), on_host(rows.plain()).filled()
+    prior, data = prior_at(loss, warm.point), on_host(rows.plain()).filled()
     solver, sites = solver_of(prior.model), on_host(system_of(prior, data)[0])
     movable = solver.movable(prior, on_host(plan_of(rows)), data.x, sites, _WORTHWHILE)
     if movable is None:

@@ -139,6 +139,12 @@ class SharedLoss(Loss):
         return np.asarray(value), gradient * np.isfinite(value)
 
 
+def prior_at(loss: Loss, point: Array) -> Prior:
+    """The prior at a point of the loss's space, in the form that its algebra takes in this call."""
+    kind = Tiled if isinstance(loss, EagerLoss) and is_eager() else Prior
+    return kind(loss.objective.model, loss.space.params(point))
+
+
 def training_loss(
     model: Model,
     data: Data,

@@ -12,13 +12,13 @@ from fvgp_jax._base.pytrees import STATIC, pytree, take
 from fvgp_jax.data.inputs import require_count
 from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.model.prior import Prior
-from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import EagerLoss, Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, minimize
 from fvgp_jax.parameters.ranges import Clues, Parameter, Seeker, is_parameter
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.prepared import plan_of
+from fvgp_jax.training.objective import prior_at
 
 RETRIES = 10
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
@@ -151,9 +151,8 @@ class Retries:
 
     def _residuals(self, point: Array) -> Array:
         """What the fit leaves of each value, in units of its noise; followed by zeros."""
-        objective, eager = self.loss.objective, isinstance(self.loss, EagerLoss) and is_eager()
-        prior = (Tiled if eager else Prior)(objective.model, self.loss.space.params(point))
-        factor, weights, *_ = state_of(prior, objective.data)
+        prior = prior_at(self.loss, point)
+        factor, weights, *_ = state_of(prior, self.loss.objective.data)
         parts = factor.solved_residual(prior, weights), factor.variance, factor.sites
         solved, variance, sites = on_host(parts)
         residuals = solved * floored_noise(variance, sites.finite_noise) ** 0.5
