@@ -28,7 +28,7 @@ wheel: $(VENV)/plot.installed
 
 # mypy reads the types of this NumPy. With later ones, `a + b * c` on an Array takes it minutes.
 $(VENV)/stubs: | $(VENV)/dev.installed
-	$(BIN)/pip install --quiet --target $@ --only-binary :all: --python-version 3.11 "numpy<2.5"
+	$(BIN)/pip install --quiet --target $@ --only-binary :all: --python-version 3.13 "numpy<2.5"
 
 $(VENV)/%.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

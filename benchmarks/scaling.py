@@ -22,7 +22,7 @@ def batch_members(size):
     import fvgp_jax as fv
 
     x, y = Problem.of(32 * size, 2)[:2]
-    datasets = list(map(fv.Data, np.split(x, size), np.split(y, size)))
+    datasets = list(map(fv.Data, np.split(x, size), np.split(y, size), strict=True))
     return lambda: np.asarray(fv.fit_many(fv.Model(), datasets).log_likelihood)
 
 

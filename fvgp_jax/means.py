@@ -79,7 +79,7 @@ class Linear:
     def defaults(self, hints: Hints) -> Defaults:
         return _linear_defaults(replace(hints, x=chosen(hints.x, self.columns)))
 
-    def for_columns(self, columns: tuple[Column, ...]) -> "Linear":
+    def for_columns(self, columns: tuple[Column, ...]) -> Linear:
         """The same mean for inputs with these columns: it picks them by number."""
         numbers = numbers_of(self.columns, columns)
         for category in (i for i in numbers if columns[i].kind == CATEGORY):

@@ -78,7 +78,7 @@ def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, 
     if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
     x, y = np.asarray(data.x)[data.valid], np.asarray(data.y)[data.valid]
-    return x, y, tuple(map(_with_places, data.schema.of_width(dimension), x.T))
+    return x, y, tuple(map(_with_places, data.schema.of_width(dimension), x.T, strict=True))
 
 
 def _with_places(column: Column, codes: np.ndarray) -> Column:
@@ -160,12 +160,14 @@ def surface(post: Posterior, *, axes: Any = None) -> Any:
     panels = (got.mean, "mean", "viridis"), (got.std, "standard deviation", "magma_r")
     for ax, (values, title, colours) in zip(axes, panels, strict=True):
         image = np.reshape(values, grid[0].shape)
-        mesh = ax.pcolormesh(*map(_shown, grid, columns), image, cmap=colours, rasterized=True)
+        mesh = ax.pcolormesh(
+            *map(_shown, grid, columns, strict=True), image, cmap=colours, rasterized=True
+        )
         ax.figure.colorbar(mesh, ax=ax)
         ax.set_title(title)
         _label(ax.xaxis, columns[0], "x[0]")
         _label(ax.yaxis, columns[1], "x[1]")
-    axes[1].plot(*map(_shown, x.T, columns), "k.", markersize=2)
+    axes[1].plot(*map(_shown, x.T, columns, strict=True), "k.", markersize=2)
     return axes
 
 

@@ -43,7 +43,7 @@ class GPRegressor(RegressorMixin, BaseEstimator):
         self.model, self.params, self.bounds = model, params, bounds
         self.fixed, self.priors, self.starts = fixed, priors, starts
 
-    def fit(self, X: Any, y: Any) -> "GPRegressor":
+    def fit(self, X: Any, y: Any) -> GPRegressor:
         """Train on X, (N, D), and y, (N,)."""
         require_same_order(X=X, y=y)
         X, schema = _numbers(X, "X", Text.LEVELS)

@@ -1,7 +1,7 @@
 """The two kinds of array: NumPy's, which compile nothing, and JAX's, which may be traced."""
 
 import math
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,10 @@ from jax.extend.core import take_current_trace
 from jax.tree_util import tree_leaves
 
 # A tracer is a jax.Array, and so is what users get back.
-Array: TypeAlias = jax.Array | np.ndarray
-PyTree: TypeAlias = Any
+type Array = jax.Array | np.ndarray
+type PyTree = Any
 
 _CACHE_LINE = 64  # bytes
-T = TypeVar("T")
 
 
 def is_traced(*trees: PyTree) -> bool:
@@ -36,7 +35,7 @@ def _holds(trees: PyTree, kind: Any) -> bool:
     return False
 
 
-def on_host(tree: T) -> T:
+def on_host[T](tree: T) -> T:
     """The tree with every concrete leaf as a NumPy array."""
     leaves, structure = jax.tree_util.tree_flatten(tree)
     leaves = [a if isinstance(a, Tracer) else np.asarray(a) for a in leaves]

@@ -1,7 +1,6 @@
 """Work through many rows a block at a time, so that memory does not grow with their number."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +13,8 @@ from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax._base.threads import map_on_cores
 from fvgp_jax._base.tuning import BLOCKS_ELSEWHERE, BLOCKS_ON_CPU
 
-T = TypeVar("T")
 
-
-def map_blocks(
+def map_blocks[T](
     function: Callable[[PyTree], T],
     rows: PyTree,
     size: int,
@@ -58,7 +55,7 @@ def block_size(count: int, width: int) -> int:
     return min(most, 1 if count == 1 else max(16, 1 << (count - 1).bit_length()))
 
 
-def map_points(
+def map_points[T](
     function: Callable[[Array], T], x: Array, width: int, context: PyTree, *, threaded: bool = False
 ) -> T:
     """A compiled function of points x, (M, D), that needs about `width` numbers per point.
@@ -77,7 +74,7 @@ def map_points(
     return placed_like(map_blocks(function, x, size, traced=False, threaded=threaded), context)
 
 
-def map_unpadded(function: Callable[[Array], T], x: Array, most: int) -> T:
+def map_unpadded[T](function: Callable[[Array], T], x: Array, most: int) -> T:
     """A function of concrete points x, (M, D), in about equal blocks of at most so many."""
     if len(x) <= most:
         return function(x)

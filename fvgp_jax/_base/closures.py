@@ -1,7 +1,6 @@
 """Functions that JAX cannot take as they are: closures, and code that runs on the host."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -9,10 +8,8 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.placement import replicated
 
-T = TypeVar("T")
 
-
-def hoist(function: Callable[..., T], *args: PyTree) -> tuple[Callable[..., T], list[Array]]:
+def hoist[T](function: Callable[..., T], *args: PyTree) -> tuple[Callable[..., T], list[Array]]:
     """Return `(closed, values)` such that `closed(values, *args) == function(*args)`.
 
     `values` are the arrays that `function` closes over, which a custom derivative rule must
@@ -46,7 +43,7 @@ def call_host(function: Callable[..., Array], result: jax.ShapeDtypeStruct, *arg
     return cast(value, np.float64) if as_bits else value
 
 
-def gathering_batches(function: Callable[[], T]) -> T:
+def gathering_batches[T](function: Callable[[], T]) -> T:
     """`function()`, which is not differentiated. Under vmap each device gets the whole batch, if a
     mesh's explicit axes would make its sharding a type, which loops and gathers cannot follow.
     """

@@ -1,29 +1,25 @@
 """Control flow that is Python's in an eager call, and `lax`'s under a transform."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import Tracer
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.pytrees import stack_trees, take
-from fvgp_jax._base.tuning import XLA_COMPILES_LOOPS
-
-T = TypeVar("T")
 
 
-def select(condition: Array | bool, chosen: T, other: T) -> T:
+def select[T](condition: Array | bool, chosen: T, other: T) -> T:
     """`where` on whole trees, for a scalar condition."""
     if not isinstance(condition, Tracer):
         return chosen if condition else other
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
-def while_loop(
+def while_loop[T](
     running: Callable[[T], Array], step: Callable[[T], T], state: T, *, traced: bool
 ) -> T:
     """One compiled loop if `traced`, else a Python loop for as long as the state is concrete.
@@ -38,7 +34,7 @@ def while_loop(
     return jax.lax.while_loop(running, step, state)
 
 
-def repeat(counts: range, step: Callable[[Any, T], T], state: T, *, traced: bool) -> T:
+def repeat[T](counts: range, step: Callable[[Any, T], T], state: T, *, traced: bool) -> T:
     """`state = step(i, state)` for each i: one compiled loop, or a Python one."""
     if traced:
         return jax.lax.fori_loop(counts.start, counts.stop, step, state)
@@ -47,7 +43,7 @@ def repeat(counts: range, step: Callable[[Any, T], T], state: T, *, traced: bool
     return state
 
 
-def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> T:
+def map_rows[T](function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> T:
     """Apply `function` along the leading axis, one entry at a time, and stack the results."""
     if traced:
         return jax.lax.map(function, rows)
@@ -56,16 +52,9 @@ def map_rows(function: Callable[[PyTree], T], rows: PyTree, *, traced: bool) -> 
 
 
 def tight_scan(step: Callable[..., PyTree], start: PyTree, rows: PyTree, **options: bool) -> PyTree:
-    """`lax.scan` for a step of many small operations, which may not call LAPACK or sort.
+    """`lax.scan` for a step of many small operations.
 
-    On a CPU, JAX 0.9 is told to make one piece of machine code of it. Later versions get a copy of
-    each row, since they vectorise no operation that reads at the loop's index.
+    On a CPU each step gets a copy of its row, since XLA vectorises nothing that reads at an index.
     """
-    if not on_cpu() or len(jax.tree.leaves(rows)[0]) == 1:  # 0.9 aborts if it drops the loop
-        return jax.lax.scan(step, start, rows, **options)
-    if not XLA_COMPILES_LOOPS:
-        copy = jax.lax.optimization_barrier
-        return jax.lax.scan(lambda state, row: step(state, copy(row)), start, rows, **options)
-    marks = {"xla_cpu_small_call": "true", "inlineable": "false"}
-    result = jax.jit(lambda: jax.lax.scan(step, start, rows, **options))()
-    return jax.tree.map(lambda leaf: set_xla_metadata(leaf, **marks), result)
+    copy = jax.lax.optimization_barrier if on_cpu() else lambda row: row
+    return jax.lax.scan(lambda state, row: step(state, copy(row)), start, rows, **options)

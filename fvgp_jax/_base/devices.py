@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +11,7 @@ from jax.sharding import Mesh, PartitionSpec
 from fvgp_jax._base.arrays import PyTree
 from fvgp_jax._base.padding import pad_rows
 
-T = TypeVar("T")
-Devices: TypeAlias = tuple[Any, ...] | None
+type Devices = tuple[Any, ...] | None
 
 
 def as_devices(devices: Sequence[Any] | None) -> Devices:
@@ -48,7 +47,7 @@ def require_in_mesh(devices: Sequence[Any] | None) -> None:
         )
 
 
-def shard_rows(
+def shard_rows[T](
     function: Callable[..., T], devices: Sequence[Any] | None, rows: PyTree, *shared: PyTree
 ) -> T:
     """`function(rows, *shared)`, with each device taking an equal part of the leading axis."""

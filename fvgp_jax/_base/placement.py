@@ -1,6 +1,6 @@
 """Results go to the device that their inputs were put on."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +9,6 @@ from jax.tree_util import tree_leaves
 
 from fvgp_jax._base.arrays import PyTree, is_traced
 from fvgp_jax._base.precision import jit
-
-T = TypeVar("T")
 
 
 def _device_of(source: PyTree) -> Any:
@@ -38,16 +36,16 @@ def placed_like(tree: PyTree, source: PyTree) -> PyTree:
 
 
 @jit
-def _identity(tree: T) -> T:
+def _identity[T](tree: T) -> T:
     return tree
 
 
-def to_device_of(tree: T, source: PyTree) -> T:
+def to_device_of[T](tree: T, source: PyTree) -> T:
     """Arguments for compiled code, moved only if `source` was: jit takes NumPy arrays faster."""
     return tree if _device_of(source) is None else placed_like(tree, source)
 
 
-def replicated(tree: T) -> T:
+def replicated[T](tree: T) -> T:
     """Traced arrays whole on each device, where a mesh's explicit axes make sharding their type."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return tree

@@ -7,16 +7,14 @@ being positive definite, or a fit converges to the wrong optimum.
 import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def full_precision(function: Function) -> Function:
+def full_precision[Function: Callable[..., Any]](function: Function) -> Function:
     """For a function that is traced. A custom derivative is traced later, and needs its own."""
 
     @functools.wraps(function)

@@ -1,7 +1,7 @@
 """Frozen dataclasses that pass through JAX's transforms, and whole trees of arrays."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ import numpy as np
 from jax.tree_util import tree_leaves
 
 from fvgp_jax._base.arrays import is_traced, namespace, on_host
-
-T = TypeVar("T")
 
 STATIC = {"static": True}  # field metadata: part of a pytree's structure, not one of its leaves
 
@@ -26,7 +24,7 @@ def as_numpy_state(instance: Any) -> dict[str, Any]:
     return {name: jax.tree.map(on_host, getattr(instance, name)) for name in names}
 
 
-def read_only(tree: T) -> T:
+def read_only[T](tree: T) -> T:
     """The same tree, whose NumPy arrays refuse an edit from now on, as JAX's always do."""
     for leaf in tree_leaves(tree):
         if isinstance(leaf, np.ndarray):
@@ -47,7 +45,7 @@ def brief_repr(instance: Any) -> str:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX transforms can take and return."""
     cls.__getstate__ = as_numpy_state  # type: ignore[method-assign, assignment]
     cls.__setstate__ = from_numpy_state  # type: ignore[attr-defined]
@@ -55,12 +53,12 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
-def stack_trees(trees: list[T]) -> T:
+def stack_trees[T](trees: list[T]) -> T:
     """One tree whose leaves have a new leading axis."""
     trees = on_host(trees)
     return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves), *trees)
 
 
-def take(tree: T, index: Any) -> T:
+def take[T](tree: T, index: Any) -> T:
     """Index the leading axis of every leaf."""
     return jax.tree.map(lambda leaf: leaf[index], tree if is_traced(index) else on_host(tree))

@@ -56,7 +56,7 @@ class Snapshot:
 
     @staticmethod
     @full_precision
-    def of(function: Callable[..., Array], example: tuple[PyTree, ...]) -> "Snapshot":
+    def of(function: Callable[..., Array], example: tuple[PyTree, ...]) -> Snapshot:
         # A new lambda, because JAX would answer for the function itself from its cache.
         traced = jax.make_jaxpr(lambda *args: jax.numpy.asarray(_uncached(function)(*args)))(
             *example

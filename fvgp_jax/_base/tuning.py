@@ -4,11 +4,6 @@ A constant that belongs to a method, and so changes its results, stands beside t
 """
 
 import math
-from typing import TypeVar
-
-import jax
-
-T = TypeVar("T")
 
 # Numbers that are worked on at once, on a CPU: 512 kB, which stay in a core's own cache.
 CACHED_ENTRIES = 2**16
@@ -65,13 +60,8 @@ PADDED_UP_TO = 4000
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
 
-# On a CPU, JAX 0.9 multiplies matrices at a third of LAPACK's speed. Later versions match it, but
-# copy a factor for each solve. From these sizes on, compiled code avoids the slower operation.
-XLA_MULTIPLIES_FAST = jax.__version_info__ >= (0, 10)
-LAPACK_ALONE_FROM, PRODUCTS_FROM = 400, 900
-
-# For a long program of small steps. JAX 0.9's older emitters compile it in 60% of the time.
-QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 10) else {}
+# On a CPU, XLA copies a factor for each solve. From this size on, compiled code multiplies instead.
+PRODUCTS_FROM = 900
 
 # The strips of a compiled likelihood, for up to so many points: more save arithmetic, but take
 # longer to compile. On a GPU each takes two seconds, and they save nothing on a small matrix.
@@ -94,10 +84,8 @@ MOST_SHARES = 8
 # Its steps are the faster far below that, but only here does one fit repay its compilation.
 STATE_SPACE_ABOVE = 1500
 
-# On a CPU, JAX 0.9 turns a whole loop into machine code if it is told to. Later versions do so
-# unless two of its arrays have over 256 kB, and keep to a barrier, which 0.9 fuses across.
-XLA_COMPILES_LOOPS = jax.__version_info__ < (0, 10)
-WHOLE_LOOP_ENTRIES = math.inf if XLA_COMPILES_LOOPS else 30_000
+# On a CPU, XLA turns a whole loop into machine code unless two of its arrays have over 256 kB.
+WHOLE_LOOP_ENTRIES = 30_000
 
 # The state-space likelihood runs in lanes for states of up to so many numbers. Where its loop is
 # compiled whole, a series of up to so many points is one lane, which halves the time to compile.
@@ -106,7 +94,7 @@ LANES_UP_TO_STATE, ONE_LANE_UP_TO = 16, 5000
 # A lane has so many steps per √N. On a CPU, lanes run in groups that stay in the cache, of about so
 # many steps and lanes at most. Dispatching an operation is worth it only for a wider group.
 LANE_STEPS_PER_ROOT = 1.5
-LANE_GROUP, LANE_GROUP_WITH_CYCLES = (256, 32 if XLA_COMPILES_LOOPS else 128), (48, 32)
+LANE_GROUP, LANE_GROUP_WITH_CYCLES = (256, 128), (48, 32)
 
 # The points in a block of the state-space factor, for states of up to so many numbers. Its memory
 # is least if the two are about equal, and smaller blocks are mostly overhead.
@@ -163,7 +151,7 @@ UNPADDED_FROM = 161
 VECTORISED_UP_TO = 40
 
 
-def for_size(table: tuple[tuple[float, T], ...], size: int) -> T:
+def for_size[T](table: tuple[tuple[float, T], ...], size: int) -> T:
     """The entry of a table above that serves this size."""
     for most, entry in table:
         if size <= most:

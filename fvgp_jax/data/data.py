@@ -72,7 +72,7 @@ class Data:
         return self.schema.names
 
     @staticmethod
-    def from_outputs(x: Any, y: Any, *, noise_variance: Any = None, dtype: Any = None) -> "Data":
+    def from_outputs(x: Any, y: Any, *, noise_variance: Any = None, dtype: Any = None) -> Data:
         """Several outputs as one long table, for `kernels.Coregional`.
 
         x is (N, D), and y is (N, T) with NaN where an output was not measured. `noise_variance`
@@ -110,26 +110,26 @@ class Data:
         return [(GetAttrKey(name), getattr(self, name)) for name in self._leaves], self.schema
 
     @classmethod
-    def tree_unflatten(cls, schema: Schema, leaves: Sequence[PyTree]) -> "Data":
+    def tree_unflatten(cls, schema: Schema, leaves: Sequence[PyTree]) -> Data:
         # JAX rebuilds pytrees from batched arrays and placeholders, which the checks would refuse.
         data = object.__new__(cls)
         vars(data).update(zip(cls._leaves, leaves, strict=True), schema=schema)
         return data
 
-    def unchecked(self, **changes: Any) -> "Data":
+    def unchecked(self, **changes: Any) -> Data:
         """A copy with some fields replaced, without conversion or checks."""
         fields = vars(self) | changes
         return self.tree_unflatten(fields["schema"], [fields[name] for name in self._leaves])
 
-    def plain(self) -> "Data":
+    def plain(self) -> Data:
         """The observations alone, without what a solver prepared for them."""
         return self
 
-    def padded(self, size: int) -> "Data":
+    def padded(self, size: int) -> Data:
         """The same observations, followed by masked rows up to `size`."""
         return jax.tree.map(lambda leaf: pad_rows(leaf, size), self)
 
-    def filled(self) -> "Data":
+    def filled(self) -> Data:
         """The same observations with harmless values in the masked rows: x repeats a valid row."""
         xp, valid = namespace(self), self.valid
         if xp is np and valid.all():
@@ -156,22 +156,22 @@ class Data:
                 )
         return array
 
-    def unlabelled(self) -> "Data":
+    def unlabelled(self) -> Data:
         """The same observations without their schema, which compiled code must not depend on."""
         return self.unchecked(schema=Schema())
 
-    def including(self, others: Mapping[str, "Data"]) -> "Data":
+    def including(self, others: Mapping[str, Data]) -> Data:
         """The same observations, whose schema also names the levels of these arguments."""
         schemas = {name: other.schema for name, other in others.items()}
         return self.unchecked(schema=self.schema.including(schemas, self.x.shape[1]))
 
-    def continuing(self, other: "Data", name: str) -> "Data":
+    def continuing(self, other: Data, name: str) -> Data:
         """The same observations with the columns and the output numbers of `other`."""
         x = other.schema.aligned(self.x, self.schema, name, other.x)
         renumbered = self.unchecked(x=x).renumbered(other.schema.outputs, name)
         return renumbered.unchecked(schema=other.schema)
 
-    def renumbered(self, outputs: tuple[Any, ...], name: str) -> "Data":
+    def renumbered(self, outputs: tuple[Any, ...], name: str) -> Data:
         """The same observations, with each output numbered by its place among these labels."""
         own, x = self.schema.outputs, self.x
         if not own or not outputs or own == outputs:

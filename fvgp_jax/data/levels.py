@@ -10,14 +10,14 @@ import math
 import numbers
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, namespace
 
-Level: TypeAlias = str | float
-Categories: TypeAlias = tuple[int, ...]  # the numbers of the columns that hold codes
+type Level = str | float
+type Categories = tuple[int, ...]  # the numbers of the columns that hold codes
 
 # Codes of text lie between -2⁵² and -2²⁰. That tells them from numbers given by mistake, and the
 # 32 exponents add five bits to the 23 that float32 keeps of the hash.

@@ -45,7 +45,7 @@ class Column(NamedTuple):
         """What stands for each of the levels in x, (L,)."""
         return np.array([code_of(level) for level in self.levels], float)
 
-    def including(self, levels: Iterable[Level]) -> "Column":
+    def including(self, levels: Iterable[Level]) -> Column:
         """The same column with these levels too, if it is a category."""
         if self.kind != CATEGORY:
             return self
@@ -70,7 +70,7 @@ class Column(NamedTuple):
             return datetime.datetime.strptime(self.zone[3:], "%z").tzinfo
         try:
             return zoneinfo.ZoneInfo(self.zone)
-        except (zoneinfo.ZoneInfoNotFoundError, ValueError):
+        except zoneinfo.ZoneInfoNotFoundError, ValueError:
             return datetime.UTC
 
     def as_datetime(self, seconds: float) -> datetime.datetime:
@@ -93,7 +93,7 @@ class Schema:
     outputs: tuple[Hashable, ...] = ()
 
     @staticmethod
-    def of(columns: Sequence[Column]) -> "Schema":
+    def of(columns: Sequence[Column]) -> Schema:
         """The schema of these columns. Plain numbers have the same one however they were passed."""
         plain = all(column == Column() for column in columns)
         return Schema(() if plain else tuple(columns))
@@ -119,7 +119,7 @@ class Schema:
         """One `Column` for each column of x."""
         return (*self.columns, *[Column()] * width)[:width]
 
-    def aligned(self, x: Array, given: "Schema", name: str, known: Array) -> Array:
+    def aligned(self, x: Array, given: Schema, name: str, known: Array) -> Array:
         """x, (M, D), whose columns are `given`, in the column order of `known`, (N, D)."""
         if given.columns == self.columns:
             return x
@@ -140,7 +140,7 @@ class Schema:
                 own.including(other.levels).require_distinct(known.dtype, label)
         return x
 
-    def including(self, others: Mapping[str, "Schema"], width: int) -> "Schema":
+    def including(self, others: Mapping[str, Schema], width: int) -> Schema:
         """The same schema with the levels of others too, each under the name of its argument."""
         if not categories_of(self.columns):
             return self
@@ -154,7 +154,7 @@ class Schema:
         )
         return replace(self, columns=tuple(columns))
 
-    def _order(self, given: "Schema", name: str, width: int) -> list[int]:
+    def _order(self, given: Schema, name: str, width: int) -> list[int]:
         """Where each of the `width` columns stands among the given ones."""
         order = positions(self.labels, given.labels, name, spare=width - len(self.labels))
         return order + [i for i in range(width) if i not in order]

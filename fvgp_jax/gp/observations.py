@@ -58,8 +58,8 @@ class Observations:
 
     @staticmethod
     def of(
-        given: Data, has_variances: bool, normalize: bool, before: "Observations | None" = None
-    ) -> "Observations":
+        given: Data, has_variances: bool, normalize: bool, before: Observations | None = None
+    ) -> Observations:
         """Of data as it was given. A noise level that was learned `before` is kept."""
         offset, scale = normalization(given.y, normalize)
         data = given.unchecked(

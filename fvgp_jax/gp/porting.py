@@ -2,11 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 PORTING = (
     "This looks like a call written for fvGP 4.x. Two things differ here. The constructor is "
@@ -20,7 +18,7 @@ _NAMES_OF_4X = {"noise_variances", "kernel_function", "prior_mean_function", "no
 }
 
 
-def refusing_4x(method: Method) -> Method:
+def refusing_4x[Method: Callable[..., Any]](method: Method) -> Method:
     """Explain both differences to a caller who uses the form of fvGP 4.x."""
 
     @functools.wraps(method)

@@ -20,15 +20,15 @@ class Probe(NamedTuple):
     mean: Array
 
     @staticmethod
-    def of(prior: Prior, x: Array) -> "Probe":
+    def of(prior: Prior, x: Array) -> Probe:
         kernel, mean = (isinstance(f, OnHost) for f in (prior.model.kernel, prior.model.mean))
         return Probe(
             prior.covariance(x[spread_rows(len(x))], x) if kernel else np.zeros(0),
             prior.mean(x) if mean else np.zeros(0),
         )
 
-    def equals(self, other: "Probe") -> bool:
-        return all(map(np.array_equal, self, other))
+    def equals(self, other: Probe) -> bool:
+        return all(map(np.array_equal, self, other, strict=True))
 
     def continues(self, prior: Prior, x: Array, variance: Array) -> bool:
         """Whether the kernel's matrix at more points x begins with the one that was probed.

@@ -32,7 +32,7 @@ class Constraint:
     keep_feasible: Any = False
 
     @staticmethod
-    def of(given: Any) -> "Constraint":
+    def of(given: Any) -> Constraint:
         """From any of SciPy's three forms."""
         if isinstance(given, dict) and given.get("type") in ("eq", "ineq") and "fun" in given:
             high = 0 if given["type"] == "eq" else np.inf

@@ -71,7 +71,7 @@ def device_named(name: str) -> Any:
         raise ValueError(f'compute_device must be "cpu", "gpu" or "gpu:1", not {name!r}.')
     try:
         return jax.devices(platform)[int(number or 0)]
-    except (RuntimeError, IndexError):
+    except RuntimeError, IndexError:
         raise RuntimeError(
             f"compute_device is {name!r}, but JAX sees only {jax.devices()}. "
             'Install JAX with support for that device, or use compute_device="cpu".'

@@ -47,7 +47,7 @@ class Allowance:
     @staticmethod
     def of(
         prior: Prior, factor: Factor, weights: Array, x: Array, residual: Array, spread: list[Array]
-    ) -> "Allowance":
+    ) -> Allowance:
         """For inputs, (N, D), their residual, (N,), and the `prior_spread` of a fit."""
         varied, xp, valid = Varied.of_spread(spread), namespace(weights), factor.sites.valid
         found = factor.sensitivity(prior, varied, x, weights)
@@ -85,7 +85,7 @@ class Allowance:
         root = xp.vstack([of_mean, of_covariance])
         return Allowance(varied, x, found.kept, root, inflation**2 * scarcity, inflation * scarcity)
 
-    def padded(self, size: int) -> "Allowance":
+    def padded(self, size: int) -> Allowance:
         """For a factor with masked rows up to `size`."""
         kept = None if self.kept is None else pad_rows(self.kept, size)
         return replace(self, x=pad_rows(self.x, size, repeat=True), kept=kept)

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import operator
-from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -57,9 +57,13 @@ class Conditioned:
         `by_value` also finds a leaf that was changed while the object was a list of leaves.
         """
         memo, (leaves, structure) = vars(self).get("_memo", _NEVER_SEEN), self._flat()
-        holds = memo.structure == structure and all(map(operator.is_, leaves, memo.leaves))
+        holds = memo.structure == structure and all(
+            map(operator.is_, leaves, memo.leaves, strict=True)
+        )
         if holds and by_value and memo.sources and not is_traced(leaves, memo.sources):
-            holds = len(leaves) == len(memo.sources) and all(map(_equal, leaves, memo.sources))
+            holds = len(leaves) == len(memo.sources) and all(
+                map(_equal, leaves, memo.sources, strict=True)
+            )
             memo = vars(self)["_memo"] = memo._replace(sources=None) if holds else memo
         if not holds:
             # Inside a user's jit, concrete fields are still factorised now, and only once.
@@ -90,11 +94,8 @@ def _equal(first: Array, second: Array) -> bool:
     return first is second or np.array_equal(first, second, equal_nan=True)
 
 
-C = TypeVar("C", bound=Conditioned)
-
-
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
-def conditioned_pytree(cls: type[C]) -> type[C]:
+def conditioned_pytree[C: Conditioned](cls: type[C]) -> type[C]:
     """`pytree` for a `Conditioned`: its state passes through JAX's transforms with its fields."""
     cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]

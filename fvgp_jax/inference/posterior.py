@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import field, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -44,8 +44,6 @@ from fvgp_jax.solvers.gaussian import jitter
 from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.solvers.protocol import Factor
 
-T = TypeVar("T")
-
 
 class State(NamedTuple):
     """A solver's factor, and what it has made of the residual."""
@@ -57,7 +55,7 @@ class State(NamedTuple):
     allowance: Allowance | None = None
 
     @staticmethod
-    def of(factor: Factor, residual: Array) -> "State":
+    def of(factor: Factor, residual: Array) -> State:
         weights, value = factor.absorb(residual)
         xp, usable = namespace(weights), factor.usable
         for part in jax.tree.leaves(weights):
@@ -69,7 +67,7 @@ class State(NamedTuple):
         """The number of sites, padding included."""
         return len(self.factor.sites.noise)
 
-    def padded(self, size: int) -> "State":
+    def padded(self, size: int) -> State:
         factor = self.factor.padded(size)
         if factor is self.factor:
             return self
@@ -109,7 +107,7 @@ class Posterior(Conditioned):
     prior_spread: list[Array] | None = None
     planned_at: list[Array] | None = None
 
-    def conditioned_anew(self) -> "Posterior":
+    def conditioned_anew(self) -> Posterior:
         fields = self.params, self.data, self.prior_spread, self.planned_at
         if isinstance(self.data, Data) and self.data.x.ndim > 2:
             return jax.vmap(lambda *own: Posterior(self.model, *own).conditioned_anew())(*fields)
@@ -272,14 +270,14 @@ class Solved(NamedTuple):
         """Prediction points as (M, D), checked against the data; and the shape of an answer."""
         return as_queries(x_new, self.data.x, self.data.schema)
 
-    def for_predictions(self, count: float) -> "Solved":
+    def for_predictions(self, count: float) -> Solved:
         """The same, made ready for variances at so many points; at infinitely many, on any path."""
         if count == 1 or not (self.prior.eager or count == math.inf):
             return self
         factor = self.state.factor.for_predictions(count)
         return self._replace(state=self.state._replace(factor=factor))
 
-    def pointwise(self, function: Callable[..., T], x: Array, **options: Any) -> T:
+    def pointwise[T](self, function: Callable[..., T], x: Array, **options: Any) -> T:
         """`function(prior, state, x)`, a block of x at a time; an error if it is not finite."""
         prior, state, data = self
         if len(x) == 0:  # only the shapes are asked for, which tiles cannot give

@@ -1,7 +1,7 @@
 """From a model, its parameters and data to what a solver takes."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,8 +20,6 @@ from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Sites
 from fvgp_jax.solvers.state_space import with_default_solver
-
-T = TypeVar("T")
 
 
 def runs_eagerly(model: Model, size: int, *arrays: PyTree, above: int = COMPILED_UP_TO) -> bool:
@@ -58,7 +56,7 @@ def read_params(model: Model, params: Params, data: Data, name: str = "params") 
     return nested(params, lambda key: key.split(".")[0] in terms)
 
 
-def for_solver(model: Model, arrays: T) -> T:
+def for_solver[T](model: Model, arrays: T) -> T:
     """Arguments of the likelihood: off their one device, if the solver shards it over several."""
     return on_host(arrays) if solver_of(model).devices else arrays
 

@@ -8,7 +8,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,12 +20,12 @@ from fvgp_jax.parameters.columns import Unit
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of
 from fvgp_jax.parameters.trees import Params
 
-Kernel: TypeAlias = Callable[[Array, Array, Params], Array]
-Columns: TypeAlias = tuple[Column, ...]
-Convert: TypeAlias = Callable[[Kernel, Params, Columns], Kernel]
-Features: TypeAlias = Callable[..., Array]  # of key, params, x, count and perhaps the categories
+type Kernel = Callable[[Array, Array, Params], Array]
+type Columns = tuple[Column, ...]
+type Convert = Callable[[Kernel, Params, Columns], Kernel]
+type Features = Callable[..., Array]  # of key, params, x, count and perhaps the categories
 
-OPERATORS: dict[str, Callable[[object, object], "BaseKernel"]] = {}  # `composed` provides them
+OPERATORS: dict[str, Callable[[object, object], BaseKernel]] = {}  # `composed` provides them
 
 
 class BaseKernel:
@@ -84,17 +84,17 @@ class BaseKernel:
         """The inverse of `description`."""
         return cls(**{"kernel" if name == "inner" else name: v for name, v in saved.items()})
 
-    def __add__(self, other: Kernel) -> "BaseKernel":
+    def __add__(self, other: Kernel) -> BaseKernel:
         return OPERATORS["+"](self, other)
 
-    def __radd__(self, other: Kernel | int) -> "BaseKernel":
+    def __radd__(self, other: Kernel | int) -> BaseKernel:
         starts_sum = type(other) is int and other == 0  # as in sum([...])
         return self if starts_sum else OPERATORS["+"](other, self)
 
-    def __mul__(self, other: Kernel) -> "BaseKernel":
+    def __mul__(self, other: Kernel) -> BaseKernel:
         return OPERATORS["*"](self, other)
 
-    def __rmul__(self, other: Kernel | int) -> "BaseKernel":
+    def __rmul__(self, other: Kernel | int) -> BaseKernel:
         starts_product = type(other) is int and other == 1  # as in math.prod([...])
         return self if starts_product else OPERATORS["*"](other, self)
 

@@ -11,7 +11,7 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ from fvgp_jax._base.arrays import Array
 from fvgp_jax.parameters.trees import Params
 
 # A(τ) - I = Σ coefficient(τ) matrix, with coefficients in the shape of τ and matrices (b, b).
-Change: TypeAlias = list[tuple[Array, Array]]
-Step: TypeAlias = str | Callable[[Params], Params]
+type Change = list[tuple[Array, Array]]
+type Step = str | Callable[[Params], Params]
 
 _LAST_DENOMINATOR = 21  # of tan x = x / (1 - x² / (3 - x² / (5 - ...))): exact up to x = π / 2
 
@@ -70,11 +70,11 @@ class Term:
     parts: tuple[Part, ...]
     column: int
 
-    def named(self, name: Step) -> "Term":
+    def named(self, name: Step) -> Term:
         """The same term, for `params` that hold its own under this name, or give them to it."""
         return Term(tuple(p._replace(path=(name, *p.path)) for p in self.parts), self.column)
 
-    def __mul__(self, other: "Term") -> "Term":
+    def __mul__(self, other: Term) -> Term:
         return Term(self.parts + other.parts, self.column)
 
     @property

@@ -38,7 +38,7 @@ class Sampling(NamedTuple):
     shortest: Array  # period that it resolves
 
     @staticmethod
-    def of(x: Array, series: Array, low: Array, high: Array) -> "Sampling":
+    def of(x: Array, series: Array, low: Array, high: Array) -> Sampling:
         """For x, (N,), and periods from `low` to `high`."""
         xp = namespace(x, series, low, high)
         span = xp.where(xp.ptp(x) > 0, xp.ptp(x), 1)

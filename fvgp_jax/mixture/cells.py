@@ -21,7 +21,7 @@ class Cells(NamedTuple):
     weights: Array  # (R, W)
 
     @staticmethod
-    def of(station: np.ndarray, values: np.ndarray, weights: np.ndarray) -> "Cells":
+    def of(station: np.ndarray, values: np.ndarray, weights: np.ndarray) -> Cells:
         """Pack a long table of (T,), (T, P) and (T,). Equal entries are merged."""
         order = np.lexsort((*values.T[::-1], station))
         station, values, weights = station[order], values[order], weights[order]
@@ -39,7 +39,7 @@ class Cells(NamedTuple):
         packed[row, :, column], packed_weights[row, column] = values, weights
         return Cells(station[starts_row].astype(np.int32), packed, packed_weights)
 
-    def padded(self, rows: int) -> "Cells":
+    def padded(self, rows: int) -> Cells:
         """The same observations in `rows` rows."""
         values = pad_rows(self.values, rows, repeat=True)
         return Cells(

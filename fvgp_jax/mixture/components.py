@@ -41,7 +41,7 @@ class Channels(NamedTuple):
     coupling: Array
 
     @staticmethod
-    def of(fields: Array) -> "Channels":
+    def of(fields: Array) -> Channels:
         p = (math.isqrt(8 * fields.shape[-1] + 1) - 3) // 2
         edges = (0, 1, 1 + p, 1 + 2 * p, None)
         return Channels(*(fields[..., a:b] for a, b in pairwise(edges)))

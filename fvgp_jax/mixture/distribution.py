@@ -26,7 +26,7 @@ _KNOTS, _NODES = (-8, -4, -2, 0, 2, 4, 8), 8
 _BISECTIONS = 60  # more than float64 has bits
 
 
-def _block(mixture: "Mixture", value: Array) -> int:
+def _block(mixture: Mixture, value: Array) -> int:
     """How many locations to take at once: each value has K terms, and `crps` K per node."""
     outer, count = mixture.weights.shape[:-2], mixture.weights.shape[-1]
     values = math.prod(np.broadcast_shapes(value.shape[:-1], outer))
@@ -34,11 +34,11 @@ def _block(mixture: "Mixture", value: Array) -> int:
     return max(MIXTURE_ENTRIES // max(count * (values + nodes), 1), 1)
 
 
-def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixture", Any], Array]:
+def _elementwise(method: Callable[[Mixture, Array], Array]) -> Callable[[Mixture, Any], Array]:
     """Compile a method written for one location and one value, and broadcast it over both."""
 
     @jit
-    def compiled(mixture: "Mixture", value: Array) -> Array:
+    def compiled(mixture: Mixture, value: Array) -> Array:
         def one(
             weights: Array, means: Array, variances: Array, lower: Array, upper: Array, y: Array
         ) -> Array:
@@ -61,7 +61,7 @@ def _elementwise(method: Callable[["Mixture", Array], Array]) -> Callable[["Mixt
             return jnp.moveaxis(values, 0, -1)
 
     @functools.wraps(method)
-    def checked(mixture: "Mixture", value: Any) -> Array:
+    def checked(mixture: Mixture, value: Any) -> Array:
         inputs.require_precision(mixture.weights.dtype)
         value = inputs.as_floats(value, "the argument", mixture.weights.dtype)
         try:
@@ -103,7 +103,7 @@ class Mixture:
     lower: Array | float = -math.inf
     upper: Array | float = math.inf
 
-    def __getitem__(self, index: Any) -> "Mixture":
+    def __getitem__(self, index: Any) -> Mixture:
         """The distributions at some of the locations."""
         require_index(index, self.weights)
         parts = (

@@ -81,7 +81,7 @@ class MixtureFit(Conditioned):
         """The names of the columns of x; None if it had none."""
         return self.schema.names
 
-    def conditioned_anew(self) -> "MixtureFit":
+    def conditioned_anew(self) -> MixtureFit:
         if self.x.ndim > 2:
             arrays = {name: getattr(self, name) for name in self._arrays}
             return jax.vmap(lambda member: replace(self, **member).conditioned_anew())(arrays)

@@ -64,7 +64,7 @@ class Stations:
     @staticmethod
     def from_samples(
         x: Any, values: Any, *, weights: Any = None, valid: Any = None, **options: Any
-    ) -> "Stations":
+    ) -> Stations:
         """From a long table, one row per observation. Equal rows of x are one station.
 
         Args:
@@ -93,7 +93,7 @@ class Stations:
         return _build(rows[valid], values, values, weights[valid], schema, **options)
 
     @staticmethod
-    def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> "Stations":
+    def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> Stations:
         """From one array of values, (T_i,) or (T_i, P), for each row of x, (N, D)."""
         samples = per_station(x, samples, "samples")
         for i, group in enumerate(samples):
@@ -109,7 +109,7 @@ class Stations:
     @staticmethod
     def from_densities(
         x: Any, pairs: Sequence[Any], *, counts: Any = 1000, **options: Any
-    ) -> "Stations":
+    ) -> Stations:
         """From one `(grid, density)` pair of vectors for each row of x, (N, D).
 
         Grids may differ and be uneven; densities need no normalising, and negative entries
@@ -127,7 +127,7 @@ class Stations:
         return _from_lists(x, "pairs", entries, usual | options)
 
     @staticmethod
-    def from_histograms(x: Any, histograms: Sequence[Any], **options: Any) -> "Stations":
+    def from_histograms(x: Any, histograms: Sequence[Any], **options: Any) -> Stations:
         """From one `(counts, edges)` pair, as `np.histogram` returns, for each row of x, (N, D).
 
         Bins may be uneven, and the outer edges infinite. Each count is fitted as the
@@ -167,7 +167,7 @@ class Stations:
         squares = total(lambda cells, values: (values - mean[cells.station][..., None]) ** 2)
         return Moments(count[:, 0], mean, squares / xp.where(count > 0, count, 1))
 
-    def subset(self, index: Any) -> "Stations":
+    def subset(self, index: Any) -> Stations:
         """The stations that `index` picks, by number or by a mask, in that order."""
         self = on_host(self)
         chosen = np.atleast_1d(np.arange(len(self.x))[np.asarray(index)])
@@ -183,13 +183,13 @@ class Stations:
         points, bins = kept(self.points), kept(self.bins)
         return replace(self, x=self.x[chosen], valid=self.valid[chosen], points=points, bins=bins)
 
-    def at_capacity(self) -> "Stations":
+    def at_capacity(self) -> Stations:
         """Padded to sizes that similar data shares, so that compiled code is shared too."""
         rows = (len(cells.station) for cells in (self.points, self.bins))
         return self.padded(capacity(len(self.x)), *(n and capacity(n) for n in rows))
 
     @staticmethod
-    def padded_alike(members: Sequence["Stations"]) -> list["Stations"]:
+    def padded_alike(members: Sequence[Stations]) -> list[Stations]:
         """Several sets of stations in arrays of the same shapes, for `stack`."""
         lengths = [(len(m.x), len(m.points.station), len(m.bins.station)) for m in members]
         first = members[0]
@@ -203,14 +203,14 @@ class Stations:
         sizes = np.max(lengths, axis=0)
         return [m.continuing(schema, first.x, name).padded(*sizes) for name, m in named.items()]
 
-    def continuing(self, schema: Schema, known: Array, name: str) -> "Stations":
+    def continuing(self, schema: Schema, known: Array, name: str) -> Stations:
         """The same stations with the columns of the locations `known`, (N, D), of that schema."""
         _require_same_values(self.schema.outputs, schema.outputs, name)
         if self.x.shape[1] != known.shape[1]:
             raise ValueError(f"{name} has x of shape {self.x.shape}, not (N, {known.shape[1]}).")
         return replace(self, x=schema.aligned(self.x, self.schema, name, known), schema=schema)
 
-    def padded(self, stations: int, point_rows: int, bin_rows: int) -> "Stations":
+    def padded(self, stations: int, point_rows: int, bin_rows: int) -> Stations:
         """The same observations in arrays of the given lengths."""
         return replace(
             self,

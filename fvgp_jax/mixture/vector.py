@@ -33,7 +33,7 @@ class VectorMixture:
     component_uncertainty: Array | None = None
     names: tuple[Any, ...] = field(default=(), metadata=STATIC)
 
-    def __getitem__(self, index: Any) -> "VectorMixture":
+    def __getitem__(self, index: Any) -> VectorMixture:
         """The distributions at some of the locations."""
         require_index(index, self.weights)
         return jax.tree.map(lambda a: a[index], self)

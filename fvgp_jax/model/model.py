@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -17,7 +17,7 @@ from fvgp_jax.kernels.categories import for_columns, frozen_along, without_categ
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, name_clash
 from fvgp_jax.parameters.trees import Params
 
-PointFunction: TypeAlias = Callable[[Array, Params], Array]
+type PointFunction = Callable[[Array, Params], Array]
 
 _READ_BESIDE_TERMS = ("mean", "slope", "origin", "noise_variance")  # by the built-in mean and noise
 
@@ -62,7 +62,7 @@ class Model:
                 f"solver must be one such as Exact() or Vecchia(), not {self.solver!r}."
             )
 
-    def with_column_numbers(self, schema: Schema, width: int) -> "Model":
+    def with_column_numbers(self, schema: Schema, width: int) -> Model:
         """The same model for data of this schema: it picks columns by number, and knows codes."""
         if hasattr(self.mean, "for_columns"):
             mean = self.mean.for_columns(schema.of_width(width))
@@ -75,7 +75,7 @@ class Model:
         kernel = for_columns(self.kernel, schema.of_width(width))
         return self if kernel is self.kernel else replace(self, kernel=kernel)
 
-    def _for_categories(self, columns: Columns, categories: Categories) -> "Model":
+    def _for_categories(self, columns: Columns, categories: Categories) -> Model:
         for role in ("features", "mean", "noise"):
             piece = getattr(self, role)
             if isinstance(piece, means.PerOutput | noises.PerOutput):
@@ -96,7 +96,7 @@ class Model:
         kernel = for_columns(self.kernel, columns)
         return replace(self, kernel=kernel, mean=mean, categories=categories)
 
-    def snapshot(self, params: Params, x: Array) -> "Model":
+    def snapshot(self, params: Params, x: Array) -> Model:
         """The same model, with the user's functions frozen as they compute now on x, (N, D)."""
         pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
         parts = (part for part, _, _ in parts_of(self.kernel))

@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import partial, wraps
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,6 @@ from fvgp_jax.kernels.base import parts_of
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.parameters.varied import Varied
-
-T = TypeVar("T")
 
 
 class OnHost(abc.ABC):
@@ -107,7 +105,7 @@ class Prior:
         """
         return self.covariance(new, points), self.variance(new)
 
-    def moved(self, varied: Varied, change: Array) -> "Prior":
+    def moved(self, varied: Varied, change: Array) -> Prior:
         """The compiled prior at other parameters; `change` is (Q,), in `varied.units`."""
         return Prior(self.model, varied.moved(self.params, change * varied.units(self.params)))
 
@@ -130,7 +128,7 @@ class Prior:
         return cross, self.variance(self.points(new)), slopes.reshape(len(new), still.size)
 
 
-def compiled_unless_eager(
+def compiled_unless_eager[T](
     function: Callable[..., T], static: str | tuple[str, ...] = ()
 ) -> Callable[..., T]:
     """`function(prior, ...)`: as it stands for an eager prior and NumPy arrays, else under jit."""

@@ -21,7 +21,6 @@ from fvgp_jax._base.tuning import (
     INDUCING_STEP,
     INLINE_NUMBERS,
     INLINE_POINTS,
-    QUICK_TO_COMPILE,
     ROW_BLOCKS,
     SLOPE_TILES,
     SQUARE_TILES,
@@ -34,8 +33,7 @@ _IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # 
 _METHODS = {"features": Prior.points, "mean": Prior.mean, "noise": Prior.noise}
 
 # XLA keeps to half of AVX-512's width unless it is asked, which costs a kernel two fifths.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-_compiled_tile = jit(compiler_options=_WIDE_VECTORS)
+_compiled_tile = jit(compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 class Tiled(Prior):
@@ -217,7 +215,7 @@ def _joined(parts: list[np.ndarray], axis: int = 0) -> np.ndarray:
 
 def _put(target: np.ndarray, source: Array, where: np.ndarray | None = None) -> None:
     """Copy as much of `source` as fits into the first rows and columns of `target`."""
-    part = tuple(map(slice, map(min, target.shape, source.shape)))
+    part = tuple(map(slice, map(min, target.shape, source.shape, strict=False)))
     np.copyto(target[part], np.asarray(source)[part], where=True if where is None else where[part])
 
 
@@ -283,7 +281,7 @@ def _pull_tile(
     return ravel_pytree(pulled[0])[0], *pulled[1:]
 
 
-@jit(compiler_options=_WIDE_VECTORS | QUICK_TO_COMPILE)
+@_compiled_tile
 def _pull_cross_tile(
     prior: Prior, new: Array, points: Array, weights: Array, own: Array
 ) -> tuple[Array, ...]:

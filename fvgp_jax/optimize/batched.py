@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +14,8 @@ from fvgp_jax._base.tuning import CACHED_ENTRIES, VECTORISED_UP_TO
 from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Optimizer, Outcome, Search, minimize, running
 
-T = TypeVar("T")
 
-
-def only_if(condition: Array, function: Callable[[], T], otherwise: T) -> T:
+def only_if[T](condition: Array, function: Callable[[], T], otherwise: T) -> T:
     """`function()`, which is not differentiated, or `otherwise`.
 
     Under vmap on a CPU, only the members that need it pay for it.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, Outcome, Status
 from fvgp_jax.optimize.space import Space
 
-LocalSearch: TypeAlias = Callable[[Any, Limits, Array], Outcome]
+type LocalSearch = Callable[[Any, Limits, Array], Outcome]
 
 _MIN_CURVATURE = 1e-4  # so that a region ends, 100 units away, even along a flat direction
 _PLATEAU_RADIUS = 10  # a region that is longer than this is a plateau, such as "all noise"

@@ -35,7 +35,7 @@ class Optax:
     shapes: tuple[tuple[int, ...], ...]
 
     @staticmethod
-    def of(transformation: Any, space: Space) -> "Optax":
+    def of(transformation: Any, space: Space) -> Optax:
         """For the points of that space."""
         return Optax(transformation, space.structure, tuple(shape for shape, _ in space.leaves))
 

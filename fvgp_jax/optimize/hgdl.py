@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.search import Limits, minimize
 from fvgp_jax.optimize.workers import map_unordered
 
-Restarts: TypeAlias = str | Callable[[np.ndarray, np.ndarray, np.ndarray, int], np.ndarray]
+type Restarts = str | Callable[[np.ndarray, np.ndarray, np.ndarray, int], np.ndarray]
 
 _PATIENCE = 5  # rounds without progress, after which the search ends
 _PROGRESS = 0.01  # in nats; a smaller gain is the same optimum, found more exactly

@@ -47,14 +47,14 @@ class _Curvature(NamedTuple):
     diagonal: Array
 
     @staticmethod
-    def without_pairs(diagonal: Array) -> "_Curvature":
+    def without_pairs(diagonal: Array) -> _Curvature:
         pairs = np.zeros((_PAIRS + 1, len(diagonal)), diagonal.dtype)
         return _Curvature(pairs, pairs, diagonal)
 
     def has_pairs(self, least: int = 1) -> Array:
         return self.position_differences[-1 - least] @ self.gradient_differences[-1 - least] > 0
 
-    def updated(self, s: Array, y: Array) -> "_Curvature":
+    def updated(self, s: Array, y: Array) -> _Curvature:
         """With one more pair. The diagonal is NaN unless s · y > 0.
 
         It follows the diagonal of the BFGS update (Gilbert and Lemaréchal, 1989), which saves a
@@ -99,12 +99,12 @@ class LBFGS:
     known: _Curvature | None = None
 
     @staticmethod
-    def continuing(search: Search, factor: float) -> "LBFGS":
+    def continuing(search: Search, factor: float) -> LBFGS:
         """For a loss that is about `factor` times the one searched before."""
         s, y, diagonal = search.state.curvature
         return LBFGS(_Curvature(s / factor**0.5, y * factor**0.5, diagonal / factor))
 
-    def extended(self, size: int, diagonal: Array) -> "LBFGS":
+    def extended(self, size: int, diagonal: Array) -> LBFGS:
         """For `size` entries and further ones, with this diagonal of the inverse Hessian."""
         *pairs, own = self.known or _Curvature.without_pairs(np.ones(size, diagonal.dtype))
         s, y = (np.pad(rows, ((0, 0), (0, len(diagonal)))) for rows in pairs)

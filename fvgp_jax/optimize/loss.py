@@ -34,7 +34,7 @@ class Loss:
         """The loss at many points, (S, P) to (S,), in blocks that bound the memory."""
         return _at(self, points)
 
-    def with_data(self, data: Any) -> "Loss":
+    def with_data(self, data: Any) -> Loss:
         """The same loss for an objective that holds other `data`."""
         return replace(self, objective=replace(self.objective, data=data))
 

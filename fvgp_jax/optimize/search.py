@@ -4,7 +4,7 @@ With no inner loop for the line search, members of a batch never wait for each o
 """
 
 import enum
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Limits(NamedTuple):
     to_beat: Array | float = np.inf  # a search that stays above this loss need not end precisely
 
     @staticmethod
-    def of(space: Space, tolerance: float = 1e-5, max_steps: int = 1000) -> "Limits":
+    def of(space: Space, tolerance: float = 1e-5, max_steps: int = 1000) -> Limits:
         """Checked stopping rules, with the box of a space."""
         if not tolerance > 0:
             raise ValueError(f"tolerance must be above zero, not {tolerance!r}.")
@@ -82,23 +82,23 @@ class Search(NamedTuple):
     state: PyTree  # the optimiser's own
 
     @staticmethod
-    def at(point: Array, state: PyTree) -> "Search":
+    def at(point: Array, state: PyTree) -> Search:
         loss, gradient = np.full((), np.inf, point.dtype), np.zeros(point.shape, point.dtype)
         steps = np.zeros((), np.int32)
         return Search(point, loss, gradient, point, steps, Status.RUNNING.array, state)
 
     @property
-    def outcome(self) -> "Outcome":
+    def outcome(self) -> Outcome:
         return Outcome(self.point, self.loss, self.status, self.steps)
 
-    def having_seen(self, loss: Array, gradient: Array) -> tuple["Search", Array]:
+    def having_seen(self, loss: Array, gradient: Array) -> tuple[Search, Array]:
         """The search after evaluating the trial point, and whether that point is the new best."""
         xp = namespace(loss)
         better = (loss < self.loss) & xp.isfinite(loss) & xp.isfinite(gradient).all()
         best = select(better, (self.trial, loss, gradient), (self.point, self.loss, self.gradient))
         return Search(*best, self.trial, self.steps + 1, self.status, self.state), better
 
-    def with_status(self, limits: Limits, converged: Array, stalled: Array | bool) -> "Search":
+    def with_status(self, limits: Limits, converged: Array, stalled: Array | bool) -> Search:
         """The search with its status set. Of several reasons to stop, the last here counts."""
         status: Array = self.status
         for reason, applies in (
@@ -126,10 +126,7 @@ class Differentiable(Protocol):
     def with_gradient(self, point: Array) -> tuple[Array, Array]: ...
 
 
-L = TypeVar("L", bound=Differentiable, contravariant=True)
-
-
-class Optimizer(Protocol[L]):
+class Optimizer[L: Differentiable](Protocol):
     """A hashable rule for choosing trial points."""
 
     def start(self, point: Array) -> Search: ...
@@ -137,7 +134,9 @@ class Optimizer(Protocol[L]):
     def step(self, loss: L, limits: Limits, search: Search) -> Search: ...
 
 
-def run(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Search:
+def run[L: Differentiable](
+    optimizer: Optimizer[L], loss: L, limits: Limits, start: Array
+) -> Search:
     """Step from `start`, (P,), until the search stops."""
     traced = is_traced(loss, limits, start)
     with sharing_cores(), progress(None, "training", shown=not traced) as bar:
@@ -149,7 +148,9 @@ def run(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Searc
         return while_loop(running, step, optimizer.start(limits.clip(start)), traced=traced)
 
 
-def minimize(optimizer: Optimizer[L], loss: L, limits: Limits, start: Array) -> Outcome:
+def minimize[L: Differentiable](
+    optimizer: Optimizer[L], loss: L, limits: Limits, start: Array
+) -> Outcome:
     """Where `run` ends."""
     return run(optimizer, loss, limits, start).outcome
 

@@ -33,7 +33,7 @@ class Space:
     leaves: tuple[tuple[tuple[int, ...], np.dtype], ...] = field(metadata=STATIC)
 
     @staticmethod
-    def of(parameters: PyTree, dtype: Any) -> "Space":
+    def of(parameters: PyTree, dtype: Any) -> Space:
         """The space of a tree of `Parameter`s."""
         entries, structure = jax.tree.flatten(on_host(parameters), is_leaf=is_parameter)
         xp = namespace(entries)

@@ -4,7 +4,6 @@ columns by name or number.
 
 import enum
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from jax.typing import ArrayLike
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax.data.schema import Column
 
-Choice: TypeAlias = tuple[int | str, ...]
+type Choice = tuple[int | str, ...]
 
 
 class Unit(enum.Enum):

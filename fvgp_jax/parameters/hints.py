@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,8 +14,6 @@ from fvgp_jax._base.pytrees import stack_trees
 from fvgp_jax.parameters.columns import require_output_numbers
 from fvgp_jax.parameters.ranges import Parameter, is_parameter
 from fvgp_jax.parameters.trees import Params
-
-Piece = TypeVar("Piece", bound=Callable[..., Array])
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Hints:
         varies = variance > (np.finfo(variance.dtype).eps * centre) ** 2  # by more than rounding
         return xp.sqrt(xp.where(varies, variance, xp.where(centre == 0, 1, centre**2)))
 
-    def per_output(self, outputs: int, propose: Callable[["Hints"], Parameter]) -> Parameter:
+    def per_output(self, outputs: int, propose: Callable[[Hints], Parameter]) -> Parameter:
         """One proposal for each output number in the last column of x, stacked to (outputs,)."""
         number = self.x[:, -1]
         require_output_numbers(self.x, outputs)
@@ -73,12 +71,14 @@ class Hints:
         return stack_trees([propose(hints) for hints in own])
 
 
-Defaults: TypeAlias = dict[str, Any]  # a Parameter, or more Defaults, for each name
+type Defaults = dict[str, Any]  # a Parameter, or more Defaults, for each name
 
 ANY_NAME = "*"  # a key in Defaults: names without a default may be in use too
 
 
-def with_defaults(defaults: Callable[[Hints], Defaults]) -> Callable[[Piece], Piece]:
+def with_defaults[Piece: Callable[..., Array]](
+    defaults: Callable[[Hints], Defaults],
+) -> Callable[[Piece], Piece]:
     """Decorate a kernel, mean or noise function so that `fit` needs no start values for it.
 
     `defaults(hints)` returns a `Parameter` for each name that the function reads. The result is a

@@ -87,20 +87,20 @@ class Parameter:
         low: Array | float,
         high: Array | float,
         prior: Hyperprior | None = None,
-    ) -> "Parameter":
+    ) -> Parameter:
         """A scale, searched in log space."""
         return Parameter(start, low, high, start, True, prior)
 
     @staticmethod
     def location(
         start: Array | float, step: Array | float, prior: Hyperprior | None = None
-    ) -> "Parameter":
+    ) -> Parameter:
         """A value of either sign, within a thousand steps of its start."""
         reach = LOCATION_RANGE * step
         return Parameter(start, start - reach, start + reach, step, False, prior)
 
     @staticmethod
-    def frozen(value: Array | float) -> "Parameter":
+    def frozen(value: Array | float) -> Parameter:
         """A value that training leaves alone, unless the user gives it bounds."""
         xp = namespace(value)
         return Parameter(value, value, value, xp.where(value == 0, 1, xp.abs(value)), log=True)

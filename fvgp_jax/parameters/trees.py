@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax.data.inputs import as_floats
 from fvgp_jax.data.tables import is_time
 
-Params: TypeAlias = PyTree
+type Params = PyTree
 
 
 def merged(base: Params, extra: Params) -> Params:

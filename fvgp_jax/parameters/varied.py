@@ -21,7 +21,7 @@ class Varied:
     sizes: tuple[int, ...]
 
     @staticmethod
-    def of(parameters: PyTree) -> "Varied":
+    def of(parameters: PyTree) -> Varied:
         """If the user's own leaves hold a matrix or many numbers, only their scalars count."""
         leaves = jax.tree.leaves(parameters, is_parameter)
         own = [np.shape(leaf.start) for leaf in leaves if leaf.is_own]
@@ -32,7 +32,7 @@ class Varied:
         )
 
     @staticmethod
-    def of_spread(changes: Sequence[Array]) -> "Varied":
+    def of_spread(changes: Sequence[Array]) -> Varied:
         """Those that a result of `split` is for."""
         return Varied(tuple(part.shape[-1] for part in changes))
 

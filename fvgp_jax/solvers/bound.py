@@ -7,7 +7,7 @@ gradient, pulls its slopes back through the kernel. Memory does not grow as N M.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ class _Block(NamedTuple):
     residual: Array
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, residual: Array, counts: Array, inducing: Array) -> "_Block":
+    def of(prior: Prior, sites: Sites, residual: Array, counts: Array, inducing: Array) -> _Block:
         xp, counts = namespace(residual, counts), counts & sites.valid
         own = xp.where(counts, sites.noise, math.inf), xp.where(counts, residual, 0)
         return _Block(*prior.cross(sites.points, inducing, len(inducing)), *own)
@@ -69,7 +69,7 @@ class _Block(NamedTuple):
 
 # The block of a chunk, or without arguments that of the inducing points; and from slopes in that
 # block to their share of the gradient.
-_Source: TypeAlias = Callable[..., tuple[_Block, Callable[[_Block], PyTree]]]
+type _Source = Callable[..., tuple[_Block, Callable[[_Block], PyTree]]]
 
 
 def _bound(source: _Source, chunks: Chunks, count: Array, *, free: bool, gradient: bool) -> Any:

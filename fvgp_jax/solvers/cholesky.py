@@ -20,7 +20,6 @@ from fvgp_jax._base.tuning import (
     PREDICTION_BLOCK,
     PRODUCTS_FROM,
     SLOW_SOLVES_UP_TO,
-    XLA_MULTIPLIES_FAST,
 )
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
@@ -45,7 +44,7 @@ class Cholesky(Factor):
     inverse: Array | None = None  # U⁻¹, if it is kept
 
     @staticmethod
-    def of(prior: Prior, sites: Sites) -> "Cholesky":
+    def of(prior: Prior, sites: Sites) -> Cholesky:
         if isinstance(prior, Tiled):
             return Cholesky(sites, *factorized_in_place(prior, sites))
         matrix = prior.block(sites.points, sites.points)
@@ -66,7 +65,7 @@ class Cholesky(Factor):
         if not isinstance(self.upper, np.ndarray):
             if self.inverse is not None:
                 return cross @ self.inverse
-            in_steps = XLA_MULTIPLIES_FAST and len(self.upper) >= PRODUCTS_FROM
+            in_steps = len(self.upper) >= PRODUCTS_FROM
             return (_in_steps if in_steps else whiten)(self.upper, cross)
         if len(cross) == 1:
             return whiten(self.upper, cross[0])[None]
@@ -157,7 +156,7 @@ class Cholesky(Factor):
     def colour(self, white: Array) -> Array:
         return white @ self.upper
 
-    def padded(self, size: int) -> "Cholesky":
+    def padded(self, size: int) -> Cholesky:
         (points, noise), count = self.sites, len(self.upper)
         if size <= count and not isinstance(self.upper, np.ndarray):
             return self
@@ -173,7 +172,7 @@ class Cholesky(Factor):
         upper, inverse = jax.tree.map(enlarged, (self.upper, self.inverse))
         return Cholesky(sites, upper, pad_rows(self.variance, size).copy(), inverse)
 
-    def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> "Cholesky":
+    def extend(self, prior: Prior, sites: Sites, start: Array, count: int) -> Cholesky:
         """In O(N² M). A NumPy factor, which `padded` has just copied, is overwritten."""
         more = Sites(*(_take(part, start, count) for part in sites))
         cross, variance = prior.cross(more.points, sites.points)
@@ -184,7 +183,7 @@ class Cholesky(Factor):
         upper = _put(upper, cholesky(own, less=white), start, start)
         return Cholesky(sites, upper, _put(self.variance[None], variance[None], 0, start)[0])
 
-    def for_predictions(self, count: float) -> "Cholesky":
+    def for_predictions(self, count: float) -> Cholesky:
         size = len(self.upper)
         pays = size <= min(count, SLOW_SOLVES_UP_TO)
         if self.inverse is not None or not (pays or count == math.inf):

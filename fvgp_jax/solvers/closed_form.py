@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from fvgp_jax._base.precision import full_precision
 from fvgp_jax.solvers import strips
 from fvgp_jax.solvers.strips import System
 
-Moving: TypeAlias = dict[int, Array]  # the arrays that a derivative is taken in
+type Moving = dict[int, Array]  # the arrays that a derivative is taken in
 
 
 def log_density(build: Callable[[], System], algebra: Any = strips) -> Array:

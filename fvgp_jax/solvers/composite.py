@@ -41,10 +41,10 @@ class Neighbors(NamedTuple):
     groups: Groups | None = None
 
     @staticmethod
-    def of(sets: Array, offsets: Array, groups: Groups | None = None) -> "Neighbors":
+    def of(sets: Array, offsets: Array, groups: Groups | None = None) -> Neighbors:
         return Neighbors(sets, offsets, (sets[..., -1] > 0).astype(np.float32), groups)
 
-    def padded(self, size: int) -> "Neighbors":
+    def padded(self, size: int) -> Neighbors:
         return jax.tree.map(partial(pad_rows, size=size), self)
 
 

@@ -42,9 +42,9 @@ class _System(NamedTuple):
     residual: Array
 
     @staticmethod
-    def of(prior: Prior, plan: Any, sites: Sites, residual: Array) -> "_System":
+    def of(prior: Prior, plan: Any, sites: Sites, residual: Array) -> _System:
         *priors, rest = plan.groups.split(prior)
-        blocks = map(Cholesky.of, priors, plan.groups.sites(sites))
+        blocks = map(Cholesky.of, priors, plan.groups.sites(sites), strict=True)
         upper = jax.scipy.linalg.block_diag(*(block.upper for block in blocks))
         noise = floored_noise(prior.variance(sites.points), sites.finite_noise)
         floored = Sites(sites.points, jnp.where(sites.valid, noise, jnp.inf))
@@ -105,7 +105,7 @@ class Grouped(Factor):
     simulates: ClassVar[bool] = True
 
     @staticmethod
-    def of(prior: Prior, plan: Any, sites: Sites, count: int) -> "Grouped":
+    def of(prior: Prior, plan: Any, sites: Sites, count: int) -> Grouped:
         system = _System.of(prior, plan, sites, jnp.zeros_like(sites.noise))
         local = Nearby.of(system.rest, system.sites, count).planned(system.rest, plan)
         root, variance = system.posterior(None)[1], prior.variance(sites.points)
@@ -235,7 +235,7 @@ class Grouped(Factor):
         chains = self._chains(
             prior, new, left, mean @ self.upper, self.upper.T @ self.root @ errors
         )
-        return reduce(jnp.add, map(Chain.draws, chains, (white, *more)))
+        return reduce(jnp.add, map(Chain.draws, chains, (white, *more), strict=True))
 
     def covariance(self, prior: Prior, new: Array) -> Array:
         zeros = jnp.zeros_like(self.variance), jnp.zeros_like(self.root[0])

@@ -1,7 +1,7 @@
 """`Filtered`: the factor of the state-space solver. A prediction reads one block of the data."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,6 @@ from fvgp_jax.solvers.gaussian import floored_noise, remaining_variance, white_l
 from fvgp_jax.solvers.panels import Block, Panel, Weights
 from fvgp_jax.solvers.protocol import Factor, Sensitivity, Sites
 from fvgp_jax.solvers.triangular import whiten, with_diagonal
-
-T = TypeVar("T")
 
 _MOST_LEFT_OUT = 0.05  # of the noise, which the harmonics beyond the last may add without a warning
 
@@ -81,7 +79,7 @@ class Filtered(Factor):
     usable: Array
 
     @staticmethod
-    def of(form: Form, sites: Sites, order: Array, times: Array, noise: Array) -> "Filtered":
+    def of(form: Form, sites: Sites, order: Array, times: Array, noise: Array) -> Filtered:
         """For the times and all the noise of the sites, both in this order."""
         blocks = Block.cut(form, times, sites.valid[order])
         found = panels.factorized(form, blocks, panels.in_blocks(form, noise, 0))
@@ -152,7 +150,7 @@ class Filtered(Factor):
             f"the data's own. Fit with StateSpace(harmonics={2 * self.form.harmonics})."
         )
 
-    def _each(self, function: Callable[..., T], *rows: PyTree) -> T:
+    def _each[T](self, function: Callable[..., T], *rows: PyTree) -> T:
         """A function that needs about one panel's memory, for each entry of the rows."""
         count, entries = len(jax.tree.leaves(rows)[0]), (self.rows.shape[1] + self.form.size) ** 2
         size = max(STATE_ENTRIES // entries, 1)

@@ -39,18 +39,18 @@ class Form:
     shown: Array | None = None
 
     @staticmethod
-    def of(terms: tuple[Term, ...], harmonics: int, params: Params, points: Array) -> "Form":
+    def of(terms: tuple[Term, ...], harmonics: int, params: Params, points: Array) -> Form:
         """For the points, (N, F), of the data."""
         origin = jax.lax.stop_gradient(points[0, terms[0].column])
         return Form(terms, harmonics, None, (), origin).at(params)
 
-    def at(self, params: Params) -> "Form":
+    def at(self, params: Params) -> Form:
         """The same form at other parameters."""
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, self.origin.dtype), params)
         weights = tuple(term.weights(params, self.harmonics) for term in self.terms)
         return replace(self, params=params, weights=weights)
 
-    def showing(self, shown: Array | None) -> "Form":
+    def showing(self, shown: Array | None) -> Form:
         return replace(self, shown=shown)
 
     @property

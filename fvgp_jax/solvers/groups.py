@@ -44,7 +44,7 @@ class Groups:
     numbers: Array
 
     @staticmethod
-    def of(model: Model, x: np.ndarray, valid: np.ndarray) -> "Groups | None":
+    def of(model: Model, x: np.ndarray, valid: np.ndarray) -> Groups | None:
         """The ways with the fewest groups, up to `MOST_EFFECTS` in all."""
         rows, found = np.arange(len(x)), []
         for columns in partial_views(model, x.shape[1]):
@@ -86,7 +86,7 @@ class Groups:
         rows = jnp.where(sites.valid, jnp.arange(len(self.numbers)), -1)[:, None]
         rows = jnp.full(sum(self.sizes), -1).at[self.numbers].max(rows)
         noise = noise_free(rows >= 0, sites.noise.dtype)
-        return list(map(Sites, *map(self.parts, (sites.points[rows.clip(0)], noise))))
+        return list(map(Sites, *map(self.parts, (sites.points[rows.clip(0)], noise)), strict=True))
 
     def spread(self, effects: Array) -> Array:
         """Z effects: the sum of each row's, from (M,) to (N,)."""

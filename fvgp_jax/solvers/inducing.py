@@ -52,7 +52,7 @@ class Chosen:
     sample_size: Array
     free: Array | None = None
 
-    def padded(self, size: int) -> "Chosen":
+    def padded(self, size: int) -> Chosen:
         more = np.arange(len(self.order), size, dtype=self.order.dtype)
         order = namespace(self.order).concatenate([self.order, more])
         return replace(self, ranks=pad_rows(self.ranks, size), order=order)
@@ -145,7 +145,7 @@ class Inducing(Solver):
         lost, least = (np.sum(own.variance - own.held) for own in tried)
         return kept if lost < _STILL_HOLD * least else None
 
-    def finer(self, size: int) -> "Inducing | None":
+    def finer(self, size: int) -> Inducing | None:
         return replace(self, points=2 * self.points) if self.points < size else None
 
     def resolves(self, prior: Prior, plan: Chosen, x: Array, valid: Array) -> bool:

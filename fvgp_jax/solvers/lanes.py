@@ -27,7 +27,6 @@ from fvgp_jax._base.tuning import (
     LANES_UP_TO_STATE,
     ONE_LANE_UP_TO,
     WHOLE_LOOP_ENTRIES,
-    XLA_COMPILES_LOOPS,
 )
 from fvgp_jax.solvers import packing
 from fvgp_jax.solvers.form import Form
@@ -163,7 +162,7 @@ def _steps(form: Form, rows: _Rows, mixing: Array | None = None) -> tuple[Array,
 
 def _sum(values: Array, axis: int) -> Array:
     """A sum that XLA keeps in memory. If it fused it into its users, each would compute it anew."""
-    if values.shape[axis] > LANES_UP_TO_STATE or XLA_COMPILES_LOOPS:
+    if values.shape[axis] > LANES_UP_TO_STATE:
         return values.sum(axis)
     return jax.lax.optimization_barrier(functools.reduce(jnp.add, jnp.unstack(values, axis=axis)))
 

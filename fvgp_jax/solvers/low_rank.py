@@ -52,7 +52,7 @@ class LowRank(Factor):
     has_centres: ClassVar[bool] = True
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, layout: Layout) -> "LowRank":
+    def of(prior: Prior, sites: Sites, layout: Layout) -> LowRank:
         own = layout.sites(prior, Sites(*(part[layout.numbers] for part in sites)))
         layout = layout._replace(used=own.valid)
         cross = partial(prior.cross, points=own.points, width=len(own.points))

@@ -80,7 +80,7 @@ class View(NamedTuple):
         degrees = points[:, [east, north]].astype(float)
         return np.asarray(unit_vectors(*degrees.T)) / np.radians(self.units[north])
 
-    def finest(self) -> "Metric":
+    def finest(self) -> Metric:
         """For a `Metric`, that of one view in which points are near only if they are so in all."""
         units, coded = self.units.min(axis=0), self.coded.any(axis=0)
         view: Any = units, 0 * units, units, coded, self.angles[0], self.shear.mean(axis=0)

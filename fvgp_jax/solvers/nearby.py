@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import field, replace
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,6 @@ from fvgp_jax.solvers.selection import gathered, map_sets, masked, prediction_wi
 from fvgp_jax.solvers.strips import System
 from fvgp_jax.solvers.triangular import unwhiten, whiten
 
-T = TypeVar("T")
 _UNPLANNED: Any = None
 
 # The allowance for a fit shrinks as 1 / N. Beyond so many sites it needs no more than a sample of
@@ -56,7 +55,7 @@ class Nearby(Factor):
     simulates: ClassVar[bool] = True
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, count: int) -> "Nearby":
+    def of(prior: Prior, sites: Sites, count: int) -> Nearby:
         variance, metric = (
             prior.variance(sites.points),
             measured(prior, sites.points, sites.valid)[0],
@@ -67,7 +66,7 @@ class Nearby(Factor):
         cells = Repeats.of(prior, sites, offsets)
         return Nearby(count, sites, variance, usable, metric, cells, cells.merged(sites))
 
-    def planned(self, prior: Prior, plan: Neighbors) -> "Nearby":
+    def planned(self, prior: Prior, plan: Neighbors) -> Nearby:
         repeats = Repeats.of(prior, self.sites, plan.offsets)
         merged = repeats.merged(self.sites)
 
@@ -151,7 +150,7 @@ class Nearby(Factor):
         width = min(prediction_width(self.count), len(self.variance))
         return selection.around(prior, self.coarse, self.metric, new, min(self.count, width), width)
 
-    def _at(self, one: Callable[..., T], new: Array, sets: Array, rows: Array) -> T:
+    def _at[T](self, one: Callable[..., T], new: Array, sets: Array, rows: Array) -> T:
         """`one(its set, its row)` for each of the new points; NaN if that is, or the factor."""
         answers = map_sets(one, new.shape[1], sets, rows)
         failed = jnp.where(self.usable & jnp.isfinite(new).all(axis=1), 0, jnp.nan)

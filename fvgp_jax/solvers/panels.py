@@ -31,12 +31,12 @@ class Block(NamedTuple):
     changes: PyTree = None
 
     @staticmethod
-    def cut(form: Form, times: Array, valid: Array) -> "Block":
+    def cut(form: Form, times: Array, valid: Array) -> Block:
         times = in_blocks(form, times, times[-1])
         edges = jax.lax.stop_gradient(jnp.append(times[:, 0], times[-1, -1]))
         return Block(times, in_blocks(form, valid, False), edges[:-1], edges[1:]).at(form)
 
-    def at(self, form: Form) -> "Block":
+    def at(self, form: Form) -> Block:
         """The same stacked blocks, for this form's parameters."""
         return self._replace(changes=form.changes(self.end - self.start))
 
@@ -81,7 +81,7 @@ class Weights(NamedTuple):
     later: Array
 
     @staticmethod
-    def of(form: Form, blocks: Block, own: Array) -> "Weights":
+    def of(form: Form, blocks: Block, own: Array) -> Weights:
         def step(later: Array, row: tuple[Block, Array]) -> tuple[Array, Array]:
             block, values = row
             more = form.after(block.times, block.start).T @ values

@@ -8,7 +8,7 @@ Gaussian given the others, so their noise may be 0, and with M = N all is as in 
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,6 @@ from fvgp_jax.solvers import lapack
 from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.protocol import Sites
 from fvgp_jax.solvers.triangular import cholesky, inverse, unwhiten, whiten, with_diagonal
-
-T = TypeVar("T")
 
 
 def put(values: Array, index: Array, entries: Array) -> Array:
@@ -49,7 +47,7 @@ class Layout(NamedTuple):
     free: Array | None
 
     @staticmethod
-    def of(ranks: Array, most: int, free: Array | None = None) -> "Layout":
+    def of(ranks: Array, most: int, free: Array | None = None) -> Layout:
         xp, places = namespace(ranks), min(most, len(ranks))
         numbers = put(xp.full(places + 1, -1), ranks, xp.arange(len(ranks)))[1:]
         return Layout(ranks, xp.maximum(numbers, 0), numbers >= 0, free)
@@ -83,7 +81,7 @@ class Chunks(NamedTuple):
     threaded: bool
 
     @staticmethod
-    def of(prior: Prior, size: int) -> "Chunks":
+    def of(prior: Prior, size: int) -> Chunks:
         return Chunks(size, prior.eager, is_rowwise(prior.model))
 
     @property
@@ -99,14 +97,14 @@ class Chunks(NamedTuple):
         numbers = chunk * self.height + xp.arange(self.height)
         return xp.minimum(numbers, self.size - 1), numbers < self.size
 
-    def _on_host(
+    def _on_host[T](
         self, function: Callable[..., T], count: int, *more: Callable[[], T]
     ) -> Iterator[T]:
         calls = list(more)
         calls += (functools.partial(function, *self.rows(i)) for i in range(count))
         return map_on_cores(operator.call, calls) if self.threaded else (call() for call in calls)
 
-    def remembering(self, width: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    def remembering[T](self, width: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
         """A decorator that keeps eager results of so many numbers a row, if there is room."""
 
         def decorate(function: Callable[..., T]) -> Callable[..., T]:
@@ -116,7 +114,7 @@ class Chunks(NamedTuple):
 
         return decorate
 
-    def joined(self, function: Callable[[Array, Array], Array]) -> Array:
+    def joined[T](self, function: Callable[[Array, Array], Array]) -> Array:
         """The function's values for each row, (size, ...)."""
         if self.eager:
             values = np.stack(list(self._on_host(function, self.total)))
@@ -124,7 +122,7 @@ class Chunks(NamedTuple):
             values = jax.lax.map(lambda i: function(*self.rows(i)), jnp.arange(self.total))
         return values.reshape(-1, *values.shape[2:])[: self.size]
 
-    def summed(
+    def summed[T](
         self, function: Callable[[Array, Array], T], first: Any = None, *more: Callable[[], T]
     ) -> T:
         """The sum of the function over all chunks, or those of the `first` rows; and of `more`."""
@@ -145,7 +143,7 @@ class Chunks(NamedTuple):
         )
 
 
-def _added(first: T, second: T) -> T:
+def _added[T](first: T, second: T) -> T:
     return jax.tree.map(lambda a, b: a + b, first, second)
 
 
@@ -172,7 +170,7 @@ class Basis(NamedTuple):
     noise: Array
 
     @staticmethod
-    def of(matrix: Array, variance: Array, noise: Array, *, free: bool) -> "Basis":
+    def of(matrix: Array, variance: Array, noise: Array, *, free: bool) -> Basis:
         """A place whose noise is infinite is unused, unless the points are `free`."""
         xp, observed = namespace(matrix), noise != np.inf
         floor, used = floored_noise(variance, xp.zeros_like(variance)), observed | free
@@ -215,7 +213,7 @@ class Projection(NamedTuple):
     last: Array
 
     @staticmethod
-    def of(basis: Basis, gram: Array) -> "Projection":
+    def of(basis: Basis, gram: Array) -> Projection:
         """From Aᵀ P A of the other rows."""
         xp = namespace(gram)
         root = cholesky(gram + xp.eye(len(gram), dtype=gram.dtype))

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Sites(NamedTuple):
 
 
 # From a prior and any rows, such as those of a `Data`, to their sites and their residual, (N,).
-SystemOf: TypeAlias = Callable[[Prior, PyTree], tuple[Sites, Array]]
+type SystemOf = Callable[[Prior, PyTree], tuple[Sites, Array]]
 
 
 class Sensitivity(NamedTuple):
@@ -282,7 +282,7 @@ class Solver(abc.ABC):
         """Up to so many plans of one shape, for `log_density` alone. Its value is their mean."""
         return [plan]
 
-    def finer(self, size: int) -> "Solver | None":
+    def finer(self, size: int) -> Solver | None:
         """For so many points, a closer approximation to check this one against, if there is any."""
         return None
 

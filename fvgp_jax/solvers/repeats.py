@@ -42,7 +42,7 @@ class Repeats(NamedTuple):
     unfloored: Array
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, offsets: Array) -> "Repeats":
+    def of(prior: Prior, sites: Sites, offsets: Array) -> Repeats:
         """From how many rows earlier each row's site stands."""
         (points, _), valid, rows = sites, sites.valid, jnp.arange(len(offsets), dtype=offsets.dtype)
         site = rows - offsets

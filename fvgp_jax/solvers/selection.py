@@ -5,7 +5,7 @@ Sites are numbered from 1; 0 stands for none.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,14 +22,12 @@ from fvgp_jax.solvers import neighbors
 from fvgp_jax.solvers.metric import Metric
 from fvgp_jax.solvers.protocol import Sites
 
-T = TypeVar("T")
-
 _OFFERED = 3  # candidates of all views together, as a multiple of those that are chosen
 _LEAST_EXTRA, _MOST_EXTRA = 20, 100  # sites that a prediction uses beyond the likelihood's
 _TIE_BREAK = 1e-6  # of two sites that tell as much, the first wins, whatever the rounding
 
 
-def gathered(rows: T, numbers: Array) -> T:
+def gathered[T](rows: T, numbers: Array) -> T:
     """The rows with these numbers; any row for 0."""
     return jax.tree.map(lambda leaf: leaf[jnp.maximum(numbers - 1, 0)], rows)
 
@@ -49,7 +47,7 @@ def chunk_size(count: int, width: int, columns: int) -> int:
     return min(max(CACHED_ENTRIES // (width * max(width, columns // 8)), 1), count)
 
 
-def map_sets(one: Callable[..., T], columns: int, sets: Array, *rows: Array) -> T:
+def map_sets[T](one: Callable[..., T], columns: int, sets: Array, *rows: Array) -> T:
     """`one(set, *its rows)` for each of the sets, (M, width). A gradient keeps no matrix."""
     chunk = jax.checkpoint(lambda own: jax.vmap(one)(*own))
     return map_blocks(

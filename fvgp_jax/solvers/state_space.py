@@ -33,7 +33,7 @@ class Order:
     rows: Array
     column: int = field(metadata=STATIC)
 
-    def padded(self, size: int) -> "Order":
+    def padded(self, size: int) -> Order:
         more = np.arange(len(self.rows), size, dtype=np.int32)
         return replace(self, rows=(jnp if is_traced(self) else np).concatenate([self.rows, more]))
 

@@ -12,10 +12,8 @@ import jax.numpy as jnp
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import (
-    LAPACK_ALONE_FROM,
     STRIPS_ELSEWHERE,
     STRIPS_ON_CPU,
-    XLA_MULTIPLIES_FAST,
     for_size,
 )
 from fvgp_jax.model.prior import OnHost, Prior
@@ -36,15 +34,12 @@ class System(NamedTuple):
     valid: Array
 
     @staticmethod
-    def of(prior: Prior, sites: Sites, residual: Array, *, whole: bool = False) -> "System":
+    def of(prior: Prior, sites: Sites, residual: Array, *, whole: bool = False) -> System:
         points = sites.points
         whole = whole or isinstance(prior.model.kernel, OnHost)
         edges = [0, len(points)] if whole else strip_edges(len(points))
         pairs = [(points[s:], points[s:t]) for s, t in pairwise(edges)]
-        if _by_lapack_alone(len(points)):  # in the order in memory that it takes
-            strips = tuple(prior.block(own, below).T for below, own in pairs)
-        else:
-            strips = tuple(prior.block(*pair) for pair in pairs)
+        strips = tuple(prior.block(*pair) for pair in pairs)
         return System(strips, sites.finite_noise, residual, sites.valid)
 
 
@@ -53,10 +48,6 @@ def strip_edges(size: int) -> list[int]:
     count = for_size(STRIPS_ON_CPU if on_cpu() else STRIPS_ELSEWHERE, size)
     width = size // count // 16 * 16 + 8  # rows of 2ᵏ numbers would collide in the cache
     return [width * i for i in range(count)] + [size]
-
-
-def _by_lapack_alone(size: int) -> bool:
-    return not XLA_MULTIPLIES_FAST and size >= LAPACK_ALONE_FROM and on_cpu()
 
 
 def _prior_variance(system: System) -> Array:
@@ -118,18 +109,6 @@ def _invert(panels: list[Panel]) -> tuple[list[Array], Array]:
     return strips, weights
 
 
-def _invert_by_solves(system: System) -> tuple[list[Array], Array, Array]:
-    """The same as `_invert`, and the log density, by LAPACK alone: a quarter more arithmetic."""
-    size = len(system.noise)
-    padded = [jnp.pad(strip.T, ((0, 0), (size - len(strip), 0))) for strip in system.strips]
-    ((upper, _, white),), value = eliminate(system._replace(strips=(jnp.vstack(padded),)))
-    strips = []
-    for height, width in (strip.shape for strip in system.strips):
-        trailing, rows = upper[-height:, -height:], jnp.eye(width, height, dtype=upper.dtype)
-        strips.append(unwhiten(trailing, whiten(trailing, rows)).T)
-    return strips, unwhiten(upper, white), value
-
-
 def log_density_and_gradient(
     system: System,
 ) -> tuple[Array, tuple[tuple[Array, ...], Array, Array]]:
@@ -137,11 +116,8 @@ def log_density_and_gradient(
 
     In closed form, d log p = ½ tr((w wᵀ - C⁻¹) dC) - wᵀ d residual, with w = C⁻¹ residual.
     """
-    if _by_lapack_alone(len(system.noise)):
-        precisions, weights, value = _invert_by_solves(system)
-    else:
-        panels, value = eliminate(system)
-        precisions, weights = _invert(panels)
+    panels, value = eliminate(system)
+    precisions, weights = _invert(panels)
     precision = jnp.concatenate([jnp.diagonal(strip) for strip in precisions])
     d_diagonal = jnp.where(system.valid, weights**2 - precision, 0) / 2
     d_variance, d_noise = pull_diagonal(_prior_variance(system), system.noise, d_diagonal)

@@ -131,7 +131,7 @@ class Vecchia(Solver):
         key = list(map(np.array, jax.tree.leaves(given)))
         for model, known, plan in tuple(_latest):
             alike = model == prior.model and len(key) == len(known)
-            if alike and all(map(np.array_equal, key, known)):
+            if alike and all(map(np.array_equal, key, known, strict=True)):
                 return plan
         # Equal inputs stay equal as the parameters move; equal features may not.
         plan = survey.plan(selection.repeat_offsets(x, valid), valid, count)
@@ -195,7 +195,7 @@ class Vecchia(Solver):
         repeats: Any = plan.offsets if offsets.any() else None
         return [Neighbors(plan.sets, repeats, count * weights * (owner == i)) for i in range(count)]
 
-    def finer(self, size: int) -> "Vecchia | None":
+    def finer(self, size: int) -> Vecchia | None:
         return replace(self, neighbors=2 * self.neighbors) if self.neighbors < size - 1 else None
 
     def log_density(

@@ -17,7 +17,7 @@ from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.snapshots import snapshot
 from fvgp_jax._base.threads import cores, sharing_cores
-from fvgp_jax._base.tuning import CHUNK_ENTRIES, ONE_CHUNK_UP_TO, QUICK_TO_COMPILE
+from fvgp_jax._base.tuning import CHUNK_ENTRIES, ONE_CHUNK_UP_TO
 from fvgp_jax.data.data import Data, require_alike, stack
 from fvgp_jax.inference.problem import check_problem, prepared, read_params
 from fvgp_jax.model.model import Model
@@ -157,7 +157,7 @@ class _Job:
         return on_host(_fit_batch(job, batch.unlabelled(), numbers))
 
 
-@jit(static_argnums=0, compiler_options=QUICK_TO_COMPILE)
+@jit(static_argnums=0)
 def _fit_batch(job: _Job, batch: Data, numbers: PyTree) -> Fit:
     def fit_part(part: Data, numbers: PyTree) -> Fit:
         options = numbers | dict(job.settings, log_prior=job.log_prior)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import field, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ from fvgp_jax.solvers.triangular import inverse_root
 from fvgp_jax.training.overrides import bounded
 from fvgp_jax.training.weak_priors import WeakPriors
 
-LogPrior: TypeAlias = Callable[[Params], Array]
-Priors: TypeAlias = bool | Mapping[str, Any]
+type LogPrior = Callable[[Params], Array]
+type Priors = bool | Mapping[str, Any]
 
 _INSIDE = 1e-6  # the share by which a range keeps off a support's end, where a density may be 0
 _WIDEST_LOG = 3.0  # the sd of a log scale that nothing determines: a linear model ends there
@@ -157,7 +157,7 @@ class ParameterPrior:
         priors: Priors,
         log_prior: LogPrior | None,
         density: bool = False,
-    ) -> "ParameterPrior":
+    ) -> ParameterPrior:
         """The prior that the arguments of a training function ask for."""
         varied, start = Varied.of(parameters), space.unflatten(space.start)
         entries, distributions = varied.indices(start), by_leaf(priors, parameters)

@@ -56,7 +56,7 @@ class Retries:
     usual: Array
 
     @staticmethod
-    def of(parameters: PyTree, loss: Loss, most: int = RETRIES) -> "Retries":
+    def of(parameters: PyTree, loss: Loss, most: int = RETRIES) -> Retries:
         """For a tree of `Parameter`s, and the loss that was made from it."""
         flat = jax.tree.leaves_with_path(on_host(parameters), is_parameter)
         parents, roles = [path[:-1] for path, _ in flat], []

@@ -30,12 +30,12 @@ class _Term(NamedTuple):
     precision: Array
 
     @staticmethod
-    def student(z: Array, scale: Array | float, tail: Array) -> "_Term":
+    def student(z: Array, scale: Array | float, tail: Array) -> _Term:
         ratio = 1 + (z / scale) ** 2 / tail
         return _Term(tail / 2 * namespace(ratio).log(ratio), 1 / (scale**2 * ratio))
 
     @staticmethod
-    def bounded(z: Array, scale: float, most: Array) -> "_Term":
+    def bounded(z: Array, scale: float, most: Array) -> _Term:
         """Geman and McClure's penalty: even Student's would keep a column from switching off."""
         normal = (z / scale) ** 2 / 2
         share = most / (most + normal)
@@ -63,7 +63,7 @@ class WeakPriors:
     sampled: bool = field(default=False, metadata=STATIC)
 
     @staticmethod
-    def of(parameters: list[Parameter], varied: Varied, wanted: Array, dtype: Any) -> "WeakPriors":
+    def of(parameters: list[Parameter], varied: Varied, wanted: Array, dtype: Any) -> WeakPriors:
         """Those of the leaves `parameters`, on the entries that are `wanted`, (Q,)."""
         priors = [parameter.prior or _UNUSED for parameter in parameters]
 

@@ -91,4 +91,7 @@ def test_members_of_a_batch_may_have_unlike_groups():
     ]
     got = fv.fit_many(model, members, retries=0, max_steps=1).log_likelihood
     start = [fv.init_params(model, data) for data in members]
-    assert_close(got, list(map(partial(fv.log_likelihood, fv.Model(model.kernel)), start, members)))
+    assert_close(
+        got,
+        list(map(partial(fv.log_likelihood, fv.Model(model.kernel)), start, members, strict=True)),
+    )
