@@ -2,12 +2,12 @@
 
 import functools
 import threading
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 
 from fvgp_jax._base.pytrees import read_only
-from fvgp_jax.gp.porting import Method
 
 
 class Guarded:
@@ -37,7 +37,7 @@ class Guarded:
         read_only([state.get(name) for name in self._SET_ONCE])  # a copy's arrays are writeable
 
 
-def in_float64(method: Method) -> Method:
+def in_float64[Method: Callable[..., Any]](method: Method) -> Method:
     """Run a method in float64 on its object's device, whatever the caller's JAX settings."""
 
     @functools.wraps(method)
@@ -48,7 +48,7 @@ def in_float64(method: Method) -> Method:
     return call  # type: ignore[return-value]
 
 
-def locked(method: Method) -> Method:
+def locked[Method: Callable[..., Any]](method: Method) -> Method:
     """Let no other thread read or change the object while a method runs."""
 
     @functools.wraps(method)
@@ -59,6 +59,6 @@ def locked(method: Method) -> Method:
     return call  # type: ignore[return-value]
 
 
-def scoped(method: Method) -> Method:
+def scoped[Method: Callable[..., Any]](method: Method) -> Method:
     """Both `locked` and `in_float64`."""
     return locked(in_float64(method))

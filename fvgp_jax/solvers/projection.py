@@ -114,7 +114,7 @@ class Chunks(NamedTuple):
 
         return decorate
 
-    def joined[T](self, function: Callable[[Array, Array], Array]) -> Array:
+    def joined(self, function: Callable[[Array, Array], Array]) -> Array:
         """The function's values for each row, (size, ...)."""
         if self.eager:
             values = np.stack(list(self._on_host(function, self.total)))
