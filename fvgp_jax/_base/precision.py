@@ -5,6 +5,8 @@ being positive definite, or a fit converges to the wrong optimum.
 """
 
 import functools
+import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -38,4 +40,6 @@ def jit(function: Any = None, **options: Any) -> Any:
             )
         return function(*args, **kwargs)
 
+    # JAX reads the signature at once, and that of a method names a class that is not yet defined.
+    vars(call)["__signature__"] = inspect.signature(function, annotation_format=Format.FORWARDREF)
     return jax.jit(full_precision(call), **options)
