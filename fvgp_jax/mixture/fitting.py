@@ -23,6 +23,7 @@ from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.problem import check_problem, model_for, prepare
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
+from fvgp_jax.mixture.scales import Scale, describe
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
@@ -42,7 +43,7 @@ class MixtureFit(Conditioned):
     """A trained mixture, for `predict_mixture`. A pytree.
 
     It may be a blend of several mixtures, whose K components then stand one after another.
-    Fields are in units of the standardised values.
+    Fields are in units of the standardised latent values.
 
     Attributes:
         model: The GP model of every field.
@@ -54,6 +55,8 @@ class MixtureFit(Conditioned):
         typical_log_variance: Each component's average over the stations, (K, P).
         centre, scale: What standardised the values, (P,).
         lower, upper: The hard limits.
+        value_scale: How the values follow from latent ones; None if they are the same.
+        strays: How many values were set aside.
     """
 
     model: Model = field(metadata=STATIC)
@@ -70,6 +73,13 @@ class MixtureFit(Conditioned):
     scale: Array
     lower: Array
     upper: Array
+    value_scale: Scale | None = None
+    strays: Array | None = None
+
+    @property
+    def assumptions(self) -> str:
+        """The values' scale, their limits and the strays, in plain words."""
+        return describe(self.value_scale, self.lower, self.upper, self.strays)
 
     @property
     def components(self) -> int:
@@ -134,7 +144,7 @@ def fit_mixture(
     if components is not None:
         components = inputs.require_count(components, "components")
     _require_room(model, stations, components, as_devices(devices))
-    stations = stations if traced else stations.at_capacity()
+    stations = stations.latent() if traced else stations.latent().at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
     smoother = _smoother(
         model, stations, moments, source, as_devices(devices), params, bounds, fixed
@@ -162,8 +172,10 @@ def fit_mixture(
         whole.typical_log_variance,
         centre,
         scale,
-        stations.lower,
-        stations.upper,
+        source.lower,
+        source.upper,
+        source.scale,
+        source.strays,
     )
     sizes = tuple(len(member.typical_log_variance) for member in members)
     arrays = placed_like(on_host(arrays), source)

@@ -1,18 +1,92 @@
-"""What a table of values says about how they were measured: counts, rounding and hard limits.
+"""What a table of values says about how they were measured: rounding, hard limits and strays."""
 
-An observation lies between `low` and `high`, (T, P), which are equal unless it is a bin.
-"""
-
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fvgp_jax.data import inputs
+from fvgp_jax.mixture.scales import Scale
+
+FEWEST_VALUES = 20  # from which a scale or a stray can be told
 
 # Values pile up on their extreme if it is this many times as common as any of the next three, plus
 # this many Poisson standard deviations; and if it holds this share of all values.
 _PILE_FACTOR, _PILE_SIGMAS, _PILE_SHARE = 3, 5, 1e-3
 _FEWEST = 5  # distinct values, and ties at the extreme, from which a pile can be told
+_STRAY_SHARE = 2e-3  # one value, and this share of the others, may be strays
+# A stray lies beyond the rest by so many times their range, and so many times the span of their ten
+# outermost values. The largest value of a Cauchy sample passes the second test 3% of the time.
+_GAP_IN_RANGES, _GAP_IN_TAILS, _TAIL = 2, 30, 10
+_ABRUPT = 20  # values end abruptly if at most one in so many of those expected lies beyond
+_EXPECTED = 10  # values that the next count would have had, for its absence to mean a limit
+_MOST_PER_ROW = 4  # values that one row is evidence of there, since weights may be a survey's
+_MOST_LEVELS = 21  # of a rating
+
+
+class Observations(NamedTuple):
+    """A long table. An observation lies between `low` and `high`, which are equal for a point."""
+
+    station: np.ndarray  # (T,)
+    low: np.ndarray  # (T, P)
+    high: np.ndarray
+    weights: np.ndarray  # (T,)
+    rows: np.ndarray  # (T,), how many of the user's rows each stands for
+
+    @property
+    def exact(self) -> np.ndarray:
+        return np.all(self.low == self.high, axis=1)
+
+    @property
+    def middle(self) -> np.ndarray:
+        """Of single values, (T,)."""
+        return middle(self.low[:, 0], self.high[:, 0])
+
+    def where(self, kept: np.ndarray) -> Observations:
+        return Observations(*(part[kept] for part in self))
+
+    def tally(self) -> Tally:
+        return Tally.of(self.middle, self.weights, self.rows)
+
+
+def middle(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Of bins. One that is open on one side counts at its other end."""
+    return (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
+
+
+class Tally(NamedTuple):
+    """Distinct values in increasing order, their weights, and how many rows hold each; all (U,)."""
+
+    values: np.ndarray
+    weights: np.ndarray
+    rows: np.ndarray
+    most_strays: float  # the weight that may be set aside
+
+    @staticmethod
+    def of(values: Any, weights: Any, rows: Any, *, strays: bool = False) -> Tally:
+        distinct, which = np.unique(values, return_inverse=True)
+        most = 1 + _STRAY_SHARE * weights.sum() if strays and weights.sum() >= FEWEST_VALUES else 0
+        return Tally(distinct, np.bincount(which, weights), np.bincount(which, rows), most)
+
+    def including(self, table: Observations) -> Tally:
+        parts = zip(self[:3], (table.middle, table.weights, table.rows), strict=True)
+        return Tally.of(*map(np.concatenate, parts))._replace(most_strays=self.most_strays)
+
+    def where(self, kept: np.ndarray) -> Tally:
+        return Tally(self.values[kept], self.weights[kept], self.rows[kept], self.most_strays)
+
+    def between(self, least: float, most: float) -> Tally:
+        return self.where((self.values >= least) & (self.values <= most))
+
+    def mirrored(self) -> Tally:
+        return Tally(-self.values[::-1], self.weights[::-1], self.rows[::-1], self.most_strays)
+
+    def quantile(self, levels: Any) -> np.ndarray:
+        below = np.cumsum(self.weights)
+        return self.values[np.searchsorted(below[:-1], np.multiply(levels, below[-1]))]
+
+    @property
+    def total(self) -> float:
+        return float(self.weights.sum())
 
 
 def as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -36,35 +110,73 @@ def rounding_step(low: np.ndarray, high: np.ndarray, given: Any) -> np.ndarray:
     return np.array([np.median(gap) if gap.size else 0 for gap in gaps])
 
 
-def hard_limits(
-    low: np.ndarray, high: np.ndarray, weights: np.ndarray, lower: Any, upper: Any
-) -> tuple[float, float]:
-    """The given limits, checked, or those that the values make plain; infinite for none."""
-    if low.shape[1] > 1:
-        if lower not in (None, -np.inf) or upper not in (None, np.inf):
-            raise ValueError("lower and upper apply to single values, not to vectors.")
-        return -np.inf, np.inf
-    exact = low[:, 0] == high[:, 0]
-    distinct, which = np.unique(low[exact, 0], return_inverse=True)
-    piles, ties = np.bincount(which, weights[exact]), np.bincount(which)
-    if lower is None:
-        lower = distinct[0] if _piles_up(piles, ties) else -np.inf
-    if upper is None:
-        upper = distinct[-1] if _piles_up(piles[::-1], ties[::-1]) else np.inf
-    if not lower < upper:
-        raise ValueError(f"lower must be below upper, not {lower} and {upper}.")
-    if high.min() < lower or low.max() > upper:
-        raise ValueError(
-            f"The values run from {high.min()} to {low.max()}, beyond the limits lower={lower} "
-            f"and upper={upper}. Widen the limits, or clip the values."
-        )
-    return float(lower), float(upper)
+def without_far_strays(tally: Tally) -> tuple[float, float]:
+    """The range that leaves out a few values far from all others, such as -999; else infinite."""
+    return _above_gap(tally), -_above_gap(tally.mirrored())
 
 
-def _piles_up(piles: np.ndarray, ties: np.ndarray) -> bool:
-    """Whether the first distinct value is far more common than chance makes its neighbours."""
-    if len(piles) < _FEWEST or ties[0] < _FEWEST:
-        return False
-    neighbour = piles[1:4].max()
-    by_chance = _PILE_FACTOR * neighbour + _PILE_SIGMAS * neighbour**0.5
-    return piles[0] > max(by_chance, _PILE_SHARE * piles.sum())
+def _above_gap(tally: Tally) -> float:
+    values, few = tally.values, tally.most_strays
+    # The rest would start at `first`, and would end before any strays on the other side.
+    last = len(values) - 1 - np.searchsorted(np.cumsum(tally.weights[::-1]), few, "right")
+    first = 1 + np.flatnonzero(np.cumsum(tally.weights) <= few)
+    first = first[first < last]
+    gap, tail = values[first] - values[first - 1], values[np.minimum(first + _TAIL, last)]
+    far = gap > _GAP_IN_RANGES * (values[last:][:1] - values[first])
+    first = first[far & (gap > _GAP_IN_TAILS * (tail - values[first]))]
+    return values[first[-1] - 1 : first[-1] + 1].mean() if first.size else -np.inf
+
+
+def ends_abruptly_at(tally: Tally, bound: float) -> bool:
+    """Whether what lies below a bound is at most a few strays, apart from the rest."""
+    beyond = tally.values < bound
+    weight = tally.weights[beyond].sum()
+    if not beyond.any() or beyond.all() or weight > tally.most_strays:
+        return not beyond.any()
+    rest = tally.where(~beyond)
+    edge = rest.quantile(_ABRUPT * weight / rest.total) - rest.values[0]
+    return bool(rest.values[0] - tally.values[beyond][-1] > 2 * edge)
+
+
+def pile(tally: Tally) -> float:
+    """The least value but for strays, if far more common than chance makes the next; else -inf."""
+    before = np.cumsum(tally.weights) - tally.weights
+    few = (before <= tally.most_strays) & (_ABRUPT * before <= tally.weights)
+    for i in np.flatnonzero((few & (tally.rows >= _FEWEST))[: 1 - _FEWEST]):
+        neighbour = tally.weights[i + 1 : i + 4].max()
+        by_chance = _PILE_FACTOR * neighbour + _PILE_SIGMAS * neighbour**0.5
+        piles_up = tally.weights[i] > max(by_chance, _PILE_SHARE * tally.total)
+        if piles_up and ends_abruptly_at(tally, tally.values[i]):
+            return tally.values[i]
+    return -np.inf
+
+
+def least_level(tally: Tally) -> float:
+    """The least count but for strays, if a geometric tail would have gone on; else -inf."""
+    weights = tally.weights
+    before = (np.cumsum(weights) - weights)[:-1]
+    expected = np.minimum(weights, _MOST_PER_ROW * tally.rows)[:-1] * np.minimum(
+        weights[:-1] / weights[1:], 1
+    )
+    ends = (before <= tally.most_strays) & (expected >= np.maximum(_EXPECTED, _ABRUPT * before))
+    return tally.values[ends.argmax()] if ends.any() else -np.inf
+
+
+def count_step(tally: Tally) -> float:
+    """1 for counts, the gap between the levels of a rating, and 0 for other values."""
+    if tally.total < FEWEST_VALUES or len(tally.values) < 2:
+        return 0
+
+    def multiples(step: float) -> Tally | None:
+        fits = Scale.of(step=step).is_possible(tally.values)
+        enough = tally.weights[~fits].sum() <= tally.most_strays and fits.sum() > 1
+        return tally.where(fits) if enough else None
+
+    whole = multiples(1)
+    if whole and ends_abruptly_at(whole, 0) and np.diff(whole.values).min() < 1.5:
+        return 1 if whole.values[-1] < 2**31 else 0  # all large floats are whole
+    common = tally.values[tally.weights > tally.most_strays]
+    step = float(f"{np.diff(common).min():.13g}") if 1 < len(common) <= _MOST_LEVELS else 0
+    levels = multiples(step) if step and np.ptp(common) < _MOST_LEVELS * step else None
+    rating = levels and np.isfinite([least_level(levels), least_level(levels.mirrored())]).all()
+    return step if rating else 0

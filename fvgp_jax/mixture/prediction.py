@@ -61,7 +61,9 @@ def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
 def _distribution(fitted: MixtureFit, *parts: PyTree) -> Any:
     if fitted.centre.shape[-1] > 1:
         return replace(VectorMixture(*parts), names=fitted.schema.outputs)
-    return replace(Mixture(*parts), lower=fitted.lower, upper=fitted.upper)
+    return replace(
+        Mixture(*parts), lower=fitted.lower, upper=fitted.upper, scale=fitted.value_scale
+    )
 
 
 @jit

@@ -7,21 +7,21 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
-from fvgp_jax._base.precision import jit
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
-from fvgp_jax._base.threads import imported
 from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import Table
 from fvgp_jax.mixture.cells import Cells
-from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
+from fvgp_jax.mixture.measurement import middle
 from fvgp_jax.mixture.prediction import predict_mixture
-from fvgp_jax.mixture.stations import Stations
+from fvgp_jax.mixture.scales import Scale
+from fvgp_jax.mixture.stations import Stations, closed_above
 from fvgp_jax.mixture.vector import VectorMixture
 
 LEVELS = np.linspace(0, 1, 201)
+_BELOW_ALL = 1e-12  # a level under whose quantile the CDF has no area to speak of
 
 
 class Scores(NamedTuple):
@@ -32,18 +32,30 @@ class Scores(NamedTuple):
         crps: (N,), in the units of the values. A bin counts at its middle.
         pit: (N, 201), the share of values below the predicted quantile at each of 201 even
             levels from 0 to 1. Calibrated predictions give back the levels. A rounded value, a
-            bin or a point mass is spread evenly over the levels that it covers.
+            bin or a point mass is spread evenly over the levels that it covers. That is the
+            randomised PIT, averaged over its randomness.
+        counts: (N,), the number of values at each station.
     """
 
     log_loss: np.ndarray
     crps: Any = None
     pit: Any = None
+    counts: Any = None
 
-    def coverage(self, level: float) -> float:
-        """The share of values inside the central intervals of this level, over all stations."""
+    def mean(self, per: str = "value") -> Scores:
+        """Over all stations, with each "value" or each "station" alike. `counts` is summed."""
+        if per not in ("value", "station"):
+            raise ValueError(f"per must be 'value' or 'station', not {per!r}.")
+        weights = self.counts if per == "value" else None
+        means = jax.tree.map(lambda a: np.average(a, 0, weights), self._replace(counts=None))
+        return means._replace(counts=None if self.counts is None else self.counts.sum())
+
+    def coverage(self, level: float, per: str = "station") -> float:
+        """The share of values inside the central intervals of this level; `per` as for `mean`."""
         if self.pit is None or not 0 < level < 1:
             raise ValueError("coverage needs single values, and a level between 0 and 1.")
-        low, high = np.interp([(1 - level) / 2, (1 + level) / 2], LEVELS, self.pit.mean(axis=0))
+        pit = self.mean(per).pit if self.pit.ndim > 1 else self.pit
+        low, high = np.interp([(1 - level) / 2, (1 + level) / 2], LEVELS, pit)
         return float(high - low)
 
 
@@ -72,40 +84,49 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
 
     if isinstance(dist, VectorMixture):
         points = padded.points
-        return Scores(
-            -mean(points, dist[points.station].log_prob(points.values.transpose(2, 0, 1)))
-        )
+        log_prob = dist[points.station].log_prob(points.values.transpose(2, 0, 1))
+        return Scores(-mean(points, log_prob), counts=count)
     parts = []
     for cells in (c for c in (padded.points, padded.bins) if len(c.station)):
         here, ends = dist[cells.station], np.asarray(cells.values)
         low, high = ends[:, 0].T, ends[:, -1].T
-        middle = (np.where(np.isinf(low), high, low) + np.where(np.isinf(high), low, high)) / 2
+        y = middle(low, high)
         if cells is padded.points:
-            log_score = here.log_prob(middle)
-            low, high = low - stations.resolution / 2, high + stations.resolution / 2
-        else:
-            log_score = _log_mass(here, low, high)
-        below = np.where(low <= dist.lower, 0, here.cdf(low))
-        width = np.maximum(np.asarray(here.cdf(high)) - below, 1e-12)  # we divide by it
-        pit = [mean(cells, ((level - below) / width).clip(0, 1)) for level in LEVELS]
-        parts.append(
-            Scores(-mean(cells, log_score), mean(cells, here.crps(middle)), np.transpose(pit))
+            low, high = _rounding_bin(here, y, stations.resolution[0])
+        log_below, log_mass = np.asarray(
+            here._log_masses(np.stack([np.full_like(low, -np.inf), low]), np.stack([low, high]))
         )
-    return jax.tree.map(lambda *terms: sum(terms), *parts)
+        below = np.where(low <= here.lower, 0, np.exp(log_below))
+        log_score = here.log_prob(y) if cells is padded.points else log_mass
+        pit = _pit(cells, below.T, np.exp(log_mass).T, size) / count[:, None]
+        parts.append(Scores(-mean(cells, log_score), mean(cells, here.crps(y)), pit))
+    return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)._replace(counts=count)
 
 
-@jit
-def _log_mass(dist: Mixture, low: Array, high: Array) -> Array:
-    """Of intervals, (..., M); one that reaches a limit includes the mass on it."""
-    xp = jax.numpy
-    outside = (high < dist.lower) | (low > dist.upper)
-    ends = xp.where(low <= dist.lower, -np.inf, low), xp.where(high >= dist.upper, np.inf, high)
-    with jax.numpy_rank_promotion("allow"):
-        z = (
-            (end[..., None] - dist.component_means) / dist.component_variances**0.5 for end in ends
-        )
-        a, b = (end.clip(-FAR_TAIL, FAR_TAIL) for end in z)
-        return xp.where(outside, -np.inf, jax.nn.logsumexp(log_normal_mass(a, b), -1, dist.weights))
+def _rounding_bin(dist: Mixture, y: np.ndarray, step: Array) -> tuple[np.ndarray, np.ndarray]:
+    """The values that are recorded as y: from the first to below the second."""
+    scale = dist.scale or Scale.of(dtype=y.dtype)
+    low = np.where(y <= dist.lower, -np.inf, np.where(y >= dist.upper, y, y - step / 2))
+    high = np.where(y >= dist.upper, np.inf, np.where(y <= dist.lower, y, y + step / 2))
+    count = scale.nearest(y)
+    return np.where(scale.step > 0, count, low), np.where(scale.step > 0, count + scale.step, high)
+
+
+def _pit(cells: Cells, below: np.ndarray, mass: np.ndarray, size: int) -> np.ndarray:
+    """The weight under each level, (size, 201), of entries that cover `mass` from `below` on."""
+    row, column = np.nonzero(cells.weights)
+    start, weights = cells.station[row] * np.int64(len(LEVELS)), cells.weights[row, column]
+    below, mass = below[row, column], mass[row, column]
+    # An entry counts in full from the level `full` on, and in part at those from `first` to there.
+    full = np.searchsorted(LEVELS, below + mass).clip(1, len(LEVELS) - 1)
+    first = np.minimum(np.searchsorted(LEVELS, below, "right"), full)
+    pit = np.bincount(start + full, weights, size * len(LEVELS)).reshape(size, -1)
+    np.cumsum(pit, axis=1, out=pit)
+    entry = np.repeat(np.arange(len(row)), full - first)
+    level = np.arange(len(entry)) + (full - np.cumsum(full - first))[entry]
+    share = (LEVELS[level] - below[entry]) / mass[entry]
+    np.add.at(pit.ravel(), start[entry] + level, weights[entry] * share)
+    return pit
 
 
 def cross_validate(
@@ -140,21 +161,20 @@ def require_one(dist: Mixture) -> Mixture:
 
 def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
     """The Wasserstein-1 distance from one distribution, `dist[i]`, to observed values, (T,)."""
-    ndtr = imported("scipy.special").ndtr
-    dist, plain = require_one(dist), {"lower": -np.inf, "upper": np.inf}
-    cells = Stations.from_samples(np.zeros(len(values)), values, weights=weights, **plain).points
-    y, mass = (part.ravel()[cells.weights.ravel() > 0] for part in (cells.values, cells.weights))
-    std, size = dist.component_variances**0.5, capacity(len(y) + 1)
-
-    def integral(t: Array | float) -> Array:  # of the unclipped CDF
-        z = np.maximum((np.asarray(t)[..., None] - dist.component_means) / std, -FAR_TAIL)
-        return (z * ndtr(z) + np.exp(-(z**2) / 2) / (2 * np.pi) ** 0.5) @ (dist.weights * std)
+    dist = require_one(dist)
+    stations = Stations.from_samples(np.zeros(len(values)), values, weights=weights, scale="real")
+    _, y, mass = stations.points.entries()
+    y, size = y[:, 0], capacity(len(y) + 2)
 
     def area(levels: np.ndarray) -> np.ndarray:  # under the quantile function, from 0 to each level
         inner = (levels > 0) & (levels < 1)
-        q = np.asarray(dist.quantile(pad_rows(np.where(inner, levels, 0.5), size)))[: len(levels)]
+        q = dist.quantile(
+            pad_rows(np.r_[_BELOW_ALL, np.where(inner, levels, 0.5)], size, repeat=True)
+        )
+        # The CRPS at q has the slope 2 cdf(q) - 1, which gives the area under the CDF up to q.
+        q, twice = np.asarray(q)[: len(levels) + 1], np.asarray(dist.crps(q) + q)[: len(levels) + 1]
         return np.where(
-            inner, levels * q - integral(q) + integral(dist.lower), levels * float(dist.mean)
+            inner, levels * q[1:] - (twice[1:] - twice[0]) / 2, levels * float(dist.mean)
         )
 
     steps = np.r_[0, np.cumsum(mass[:-1]) / mass.sum(), 1].clip(0, 1)
@@ -167,7 +187,10 @@ def wasserstein(dist: Mixture, values: Any, weights: Any = None) -> float:
 
 def histogram_kl(dist: Mixture, counts: Any, edges: Any) -> float:
     """KL(observed ‖ predicted) over the bins of a histogram, for one distribution, `dist[i]`."""
-    bins = Stations.from_histograms([0], [(counts, edges)]).bins
-    share, (low, high) = bins.weights / bins.weights.sum(), bins.values.transpose(1, 0, 2)
-    log_mass = np.asarray(_log_mass(require_one(dist), low, high))[share > 0]
-    return float(share[share > 0] @ (np.log(share[share > 0]) - log_mass))
+    dist = require_one(dist)
+    _, ends, counts = Stations.from_histograms([0], [(counts, edges)], scale="real").bins.entries()
+    if dist.scale and dist.scale.step:
+        last = closed_above(np.asarray(inputs.as_floats(edges, "edges")).ravel())[-2:]
+        ends[ends[:, 0] == last[0], 1] = last[1]
+    share = counts / counts.sum()
+    return float(share @ (np.log(share) - np.asarray(dist._log_masses(*ends.T))))

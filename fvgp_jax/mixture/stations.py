@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
@@ -14,7 +15,12 @@ from fvgp_jax.data.levels import first_rows
 from fvgp_jax.data.schema import Schema, are_names, categories_of
 from fvgp_jax.data.tables import Table, Text, is_table
 from fvgp_jax.mixture.cells import Cells
-from fvgp_jax.mixture.measurement import as_counts, hard_limits, rounding_step
+from fvgp_jax.mixture.latent import Treatment, latent_cells
+from fvgp_jax.mixture.measurement import Observations, as_counts
+from fvgp_jax.mixture.reading import read_values
+from fvgp_jax.mixture.scales import Scale, describe
+
+_OPTIONS = ("scale", "lower", "upper", "resolution", "dtype")
 
 
 class Moments(NamedTuple):
@@ -31,6 +37,8 @@ class Stations:
 
     Every `from_` method also takes these options:
 
+    - `scale`: "real", "positive", "share" or "count". Left out, it is read from the values, and a
+      few strays, such as a -999, are set aside. `assumptions` says what was read.
     - `lower`, `upper`: hard limits of the values. What sits on a limit gets a point mass, and
       nothing is predicted beyond it. Left out, a limit is assumed where values pile up on their
       extreme; pass `-np.inf` or `np.inf` to rule one out.
@@ -45,6 +53,9 @@ class Stations:
         bins: The values only known to lie between two ends.
         resolution: (P,), for values with P coordinates.
         lower, upper: The hard limits; infinite where there is none.
+        scale: How the values follow from latent ones; None if they are the same.
+        treatment: What `latent` does with each point; None if it has nothing to do.
+        given: The options that were not left out, by name, for `join`.
     """
 
     x: Array
@@ -55,6 +66,9 @@ class Stations:
     lower: Array
     upper: Array
     schema: Schema = field(metadata=STATIC)
+    scale: Scale | None = None
+    treatment: Treatment | None = None
+    given: tuple[tuple[str, str | None], ...] = field(default=(), metadata=STATIC)
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -63,7 +77,13 @@ class Stations:
 
     @staticmethod
     def from_samples(
-        x: Any, values: Any, *, weights: Any = None, valid: Any = None, **options: Any
+        x: Any,
+        values: Any,
+        *,
+        weights: Any = None,
+        valid: Any = None,
+        censored: Any = None,
+        **options: Any,
     ) -> Stations:
         """From a long table, one row per observation. Equal rows of x are one station.
 
@@ -73,8 +93,11 @@ class Stations:
             weights: (T,), how often each row was observed. Weights that sum to less than the
                 information that they hold, such as probabilities, count as relative.
             valid: (T,) booleans. Rows marked False may hold anything, and are left out.
+            censored: (T,) booleans. True: the value is only known to be at least this.
         """
-        inputs.require_same_order(x=x, values=values, weights=weights, valid=valid)
+        inputs.require_same_order(
+            x=x, values=values, weights=weights, valid=valid, censored=censored
+        )
         rows, schema = _host_table(x, "x")
         values, named = _host_table(values, "values", Text.REFUSED)
         if len(values) != len(rows):
@@ -88,9 +111,9 @@ class Stations:
         inputs.require_finite(rows, "x", valid, "Remove it, or mark it False in valid=.")
         inputs.require_finite(values, "values", valid)
         inputs.require_non_negative(weights, "weights", valid)
-        values = values[valid]
+        high = values if censored is None else _open_above(values, censored, valid)
         schema = replace(schema, outputs=named.names or ())
-        return _build(rows[valid], values, values, weights[valid], schema, **options)
+        return _build(rows[valid], values[valid], high[valid], weights[valid], schema, **options)
 
     @staticmethod
     def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> Stations:
@@ -124,6 +147,9 @@ class Stations:
         entries = [(g[:, None], g[:, None], q * n) for (g, q), n in zip(masses, worth, strict=True)]
         cell = min((np.ptp(grid) / max(len(grid) - 1, 1) for grid, _ in masses), default=0)
         usual = {"lower": -np.inf, "upper": np.inf, "resolution": cell}
+        if options.get("scale") in ("positive", "share", "count"):  # these set their own limits
+            usual = {"resolution": cell}
+        usual["scale"] = "real"  # a grid's points are neither counts nor strays
         return _from_lists(x, "pairs", entries, usual | options)
 
     @staticmethod
@@ -139,6 +165,8 @@ class Stations:
             inputs.require_non_negative(counts, f"histograms[{i}]")
             if not (np.diff(edges) > 0).all() or not np.isfinite(edges).any():
                 raise ValueError(f"histograms[{i}] has edges that do not increase. Sort them.")
+            if options.get("scale") == "count":
+                edges = closed_above(edges)
             entries.append((edges[:-1, None], edges[1:, None], counts))
         return _from_lists(x, "histograms", entries, options)
 
@@ -146,6 +174,43 @@ class Stations:
     def coordinates(self) -> int:
         """P, the number of coordinates of one value."""
         return self.resolution.shape[-1]
+
+    @property
+    def strays(self) -> Array:
+        """How many values are set aside in a fit."""
+        points, scale, treatment = on_host((self.points, self.scale, self.treatment))
+        if treatment is None:
+            return np.zeros(self.x.shape[:-2], self.x.dtype)
+        if self.x.ndim > 2:
+            return jax.vmap(lambda member: member.strays)(self)
+        scale = scale or Scale.of(dtype=self.x.dtype)
+        return (points.weights * treatment.is_stray(points.values, scale)).sum()
+
+    @property
+    def assumptions(self) -> str:
+        """The scale, the limits and the strays, in plain words."""
+        return describe(self.scale, self.lower, self.upper, self.strays)
+
+    def latent(self) -> Stations:
+        """The same stations as a plain mixture is fitted to them. It works under jit and vmap.
+
+        Points and bins are on the latent scale, which has no limits. A point on a limit, or with a
+        coarse rounding step, becomes a bin. Strays are left out, and a station that had nothing
+        else is no longer `valid`.
+        """
+        self = replace(on_host(self), given=())
+        if self.treatment is None:
+            return self
+        scale, dtype = self.scale or Scale.of(dtype=self.x.dtype), self.x.dtype
+        points, bins = latent_cells(
+            self.points, self.bins, scale, self.treatment, self.resolution, self.lower, self.upper
+        )
+        count = sum(c.total(c.weights.sum(axis=1), len(self.x)) for c in (points, bins))
+        far = np.asarray(np.inf, dtype)
+        valid = self.valid & (count > 0)
+        return Stations(
+            self.x, valid, points, bins, self.treatment.resolution, -far, far, self.schema
+        )
 
     def moments(self) -> Moments:
         """Each station's count, (N,), and mean and variance, (N, P). A bin is at its middle."""
@@ -191,7 +256,6 @@ class Stations:
     @staticmethod
     def padded_alike(members: Sequence[Stations]) -> list[Stations]:
         """Several sets of stations in arrays of the same shapes, for `stack`."""
-        lengths = [(len(m.x), len(m.points.station), len(m.bins.station)) for m in members]
         first = members[0]
         for i, member in enumerate(members):
             if (member.x.shape[1], member.coordinates) != (first.x.shape[1], first.coordinates):
@@ -200,8 +264,22 @@ class Stations:
                 )
         named = {f"datasets[{i}]": member for i, member in enumerate(members)}
         schema = first.schema.including({n: m.schema for n, m in named.items()}, first.x.shape[1])
-        sizes = np.max(lengths, axis=0)
-        return [m.continuing(schema, first.x, name).padded(*sizes) for name, m in named.items()]
+        members = [m.continuing(schema, first.x, name) for name, m in named.items()]
+        points = Cells.of_one_width([m.points for m in members])
+        bins = Cells.of_one_width([m.bins for m in members])
+        rows = (max(len(cells.station) for cells in each) for each in (points, bins))
+        sizes = max(len(m.x) for m in members), *rows
+        scaled, treated = (any(getattr(m, n) for m in members) for n in ("scale", "treatment"))
+
+        def alike(m: Stations, points: Cells, bins: Cells) -> Stations:
+            far = np.full_like(m.resolution, np.inf)
+            scale = m.scale or (Scale.of(dtype=m.x.dtype) if scaled else None)
+            treatment = m.treatment or (
+                Treatment(-far, far, far[0], m.resolution) if treated else None
+            )
+            return replace(m, points=points, bins=bins, scale=scale, treatment=treatment, given=())
+
+        return [m.padded(*sizes) for m in map(alike, members, points, bins, strict=True)]
 
     def continuing(self, schema: Schema, known: Array, name: str) -> Stations:
         """The same stations with the columns of the locations `known`, (N, D), of that schema."""
@@ -231,6 +309,11 @@ def grid_masses(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
     return grid, mass / mass.sum()
 
 
+def closed_above(edges: np.ndarray) -> np.ndarray:
+    """Edges whose last bin holds a count that lies on its upper end, as in `np.histogram`."""
+    return np.r_[edges[:-1], edges[-1] + 1e-4 * (edges[-1] - edges[-2])]
+
+
 def per_station(x: Any, entries: Any, name: str) -> list[Any]:
     """An argument with one entry for each row of x, as a list."""
     inputs.require_same_order(**{"x": x, name: entries})
@@ -255,6 +338,18 @@ def _host_table(value: Any, name: str, text: Text = Text.LEVELS) -> tuple[np.nda
         raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
     values, schema = inputs.as_table(value, name, text=text)
     return np.asarray(values, np.float64), schema
+
+
+def _open_above(values: np.ndarray, censored: Any, valid: Array) -> np.ndarray:
+    """The upper ends of values, (T, 1), of which some are only known to be at least that."""
+    mask = np.asarray(inputs.as_per_point(censored, "censored", values, float))
+    if not np.isin(mask[np.asarray(valid)], (0, 1)).all():
+        raise ValueError("censored must hold True or False for each row.")
+    if values.shape[1] > 1:
+        raise ValueError("censored applies to single values, not to vectors.")
+    if mask[np.asarray(valid)].all():
+        raise ValueError("Every value is censored, which leaves nothing to say how large they are.")
+    return np.where(mask[:, None] == 1, np.inf, values)
 
 
 def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
@@ -300,17 +395,12 @@ def _build(
     weights: np.ndarray,
     schema: Schema,
     /,
-    *,
-    lower: Any = None,
-    upper: Any = None,
-    resolution: Any = None,
-    dtype: Any = None,
-    **unknown: Any,
+    **options: Any,
 ) -> Stations:
     """From a long table of observations between `low` and `high`, (T, P), which may be equal."""
-    for name in unknown:
-        raise TypeError(f"{name} is no option here. They are lower, upper, resolution and dtype.")
-    dtype = inputs.require_precision(dtype)
+    for name in options.keys() - set(_OPTIONS):
+        raise TypeError(f"{name} is no option here. They are {', '.join(_OPTIONS)}.")
+    dtype = inputs.require_precision(options.pop("dtype", None))
     inputs.rounded(Table(low, Schema()), "values", dtype, x=False)
     keys = list(x.T)
     for d in categories_of(schema.columns):  # an order that does not depend on the levels' names
@@ -325,25 +415,24 @@ def _build(
             f"weights are all 0 at the station x = {x[empty[0]]}, which leaves it empty. "
             "Leave its rows out, or mask them with valid=."
         )
-    station, low, high, weights = (a[weights > 0] for a in (station, low, high, weights))
-    weights = as_counts(station, weights)
-    step = rounding_step(low, high, resolution)
-    lower, upper = (
-        end if end is None else inputs.as_floats(end, "A limit") for end in (lower, upper)
-    )
-    lower, upper = hard_limits(low, high, weights, lower, upper)
-    # What sits on a limit stands for everything beyond it.
-    low, high = np.where(low <= lower, -np.inf, low), np.where(high >= upper, np.inf, high)
-    exact = (low == high).all(axis=1)
-    ends = np.column_stack([low[:, 0], high[:, 0]])
+    table = Observations(station, low, high, weights, np.ones(len(weights))).where(weights > 0)
+    table = table._replace(weights=as_counts(table.station, table.weights))
+    reading = read_values(table, x, categories_of(schema.columns), **options)
+    resolution, lower, upper, scale, treatment = jax.tree.map(lambda a: np.array(a, dtype), reading)
+    points, bins = table.where(table.exact), table.where(~table.exact)
+    ends = np.column_stack([bins.low[:, 0], bins.high[:, 0]])
+    given = [name for name in _OPTIONS if options.get(name) is not None]
     stations = Stations(
         inputs.rounded(Table(x, schema), "x", dtype),
         np.ones(len(x), bool),
-        Cells.of(station[exact], low[exact].astype(dtype), weights[exact]),
-        Cells.of(station[~exact], ends[~exact].astype(dtype), weights[~exact]),
-        step.astype(dtype),
-        np.asarray(lower, dtype),
-        np.asarray(upper, dtype),
+        Cells.of(points.station, points.low.astype(dtype), points.weights),
+        Cells.of(bins.station, ends.astype(dtype), bins.weights),
+        resolution,
+        lower,
+        upper,
         schema,
+        scale,
+        treatment,
+        tuple((name, options[name] if name == "scale" else None) for name in given),
     )
     return read_only(stations)

@@ -20,6 +20,7 @@ from fvgp_jax.inference.conditioned import Conditioned
 from fvgp_jax.kernels.base import BaseKernel, Formula
 from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
 from fvgp_jax.mixture.fields import Field
+from fvgp_jax.mixture.scales import Scale
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
@@ -135,15 +136,17 @@ RECORDS = {
     "Posterior": _conditioned(
         Posterior, "model params data prior_spread planned_at", posterior_readings
     ),
+    "Scale": _plain(Scale, "origin unit bounded step"),
     "Field": _plain(Field, "params centre scale power y noise_variance"),
     "MixtureFit": _conditioned(
         MixtureFit,
         "model sizes schema shares gps x valid station_fields station_uncertainty "
-        "typical_log_variance centre scale lower upper",
+        "typical_log_variance centre scale lower upper value_scale strays",
         mixture_readings,
     ),
     "Mixture": _plain(
-        Mixture, "weights component_means component_variances component_uncertainty lower upper"
+        Mixture,
+        "weights component_means component_variances component_uncertainty lower upper scale",
     ),
     "VectorMixture": _plain(
         VectorMixture, "weights component_means component_covariances component_uncertainty names"

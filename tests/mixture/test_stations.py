@@ -49,7 +49,7 @@ def test_a_pile_at_an_extreme_is_a_limit():
     assert fv.Stations.from_samples(x, values.clip(0)).lower == 0
     assert fv.Stations.from_samples(x, values.clip(max=1)).upper == 1
     assert fv.Stations.from_samples(x, values.clip(0), lower=-np.inf).lower == -np.inf
-    for rounded in (np.round(3 * values), RNG.integers(0, 12, 2000)):
+    for rounded in (np.round(3 * values), RNG.integers(0, 12, 2000) * 0.7 + 10):
         stations = fv.Stations.from_samples(x, rounded)
         assert np.isinf([stations.lower, stations.upper]).all()
 
