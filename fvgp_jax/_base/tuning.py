@@ -130,6 +130,12 @@ E_STEP_ROWS, E_STEP_BLOCK = 4096, 1024
 # Observations in one row of `Cells`: enough to vectorise, while a station wastes less than a row.
 CELL_WIDTH = 16
 
+# A mixture for many stations: the rows of a minibatch; and for up to so many rows, the steps of a
+# round and the inducing points. More of either gain only where many rows pin the fields down.
+MINIBATCH = 384
+ROUND_STEPS, INDUCING_POINTS = ((30_000, 50), (math.inf, 100)), ((30_000, 96), (math.inf, 128))
+EXACT_LOCATION_UP_TO = 2000  # stations, where the exact solver takes as long as Vecchia compiles
+
 # Numbers that a method of `Mixture` works on at once, which holds its temporaries near 16 MB.
 MIXTURE_ENTRIES = 2**21
 

@@ -32,6 +32,11 @@ FAR_TAIL = 1e3  # standard deviations that stand for infinity, which would give 
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
 
+def channel_count(coordinates: int) -> int:
+    """C, for values with so many coordinates."""
+    return (coordinates + 1) * (coordinates + 2) // 2
+
+
 class Channels(NamedTuple):
     """Fields split by meaning. The last axes are 1, P, P and P (P - 1) / 2 long."""
 

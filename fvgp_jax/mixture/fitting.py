@@ -18,13 +18,16 @@ from fvgp_jax._base.pytrees import STATIC, take
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
-from fvgp_jax.data.schema import Schema
+from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.problem import check_problem, model_for, prepare
+from fvgp_jax.mixture.components import channel_count
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
+from fvgp_jax.mixture.many_stations import COMPONENTS, fit_shared
 from fvgp_jax.mixture.scales import Scale, describe
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
+from fvgp_jax.mixture.shared import Shared
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.model.model import Model
@@ -36,6 +39,9 @@ from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.objective import MEASURED_FROM, Steps, training_loss
 
 _PER_STATION, _PER_ROW = 200, 24  # the bytes that the EM holds of each field
+_PER_MANY, _PER_SHARED_FIELD = 150, 40_000  # the numbers held for a station, and for a shared field
+# A station is full with so many values. Up to so many stations each field gets a GP of its own.
+_FULL, _MOST_FULL_STATIONS, _MOST_SPARSE_STATIONS = 10, 800, 300
 
 
 @conditioned_pytree
@@ -57,6 +63,7 @@ class MixtureFit(Conditioned):
         lower, upper: The hard limits.
         value_scale: How the values follow from latent ones; None if they are the same.
         strays: How many values were set aside.
+        shared: For many stations, the fields on one basis. Then `gps` and what it gives are None.
     """
 
     model: Model = field(metadata=STATIC)
@@ -75,6 +82,7 @@ class MixtureFit(Conditioned):
     upper: Array
     value_scale: Scale | None = None
     strays: Array | None = None
+    shared: Shared | None = None
 
     @property
     def assumptions(self) -> str:
@@ -96,6 +104,8 @@ class MixtureFit(Conditioned):
             arrays = {name: getattr(self, name) for name in self._arrays}
             return jax.vmap(lambda member: replace(self, **member).conditioned_anew())(arrays)
         inputs.require_precision(self.x.dtype)
+        if self.shared is not None:
+            return replace(self).holding(self.model, ())
         params = as_params(self.gps.params, self.x.dtype)
         if any(a.shape[:2] != self.gps.centre.shape for a in jax.tree.leaves(params)):
             raise ValueError(f"Each leaf of gps.params needs the axes {self.gps.centre.shape}.")
@@ -140,9 +150,12 @@ def fit_mixture(
     traced, source = is_traced(stations), stations
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")
-    model = Model() if model is None else model
     if components is not None:
         components = inputs.require_count(components, "components")
+    is_usual = all(own is None for own in (model, params, bounds, fixed, devices))
+    if is_usual and not traced and _are_many(stations):
+        return _fit_many_stations(stations, components or COMPONENTS, rounds)
+    model = Model() if model is None else model
     _require_room(model, stations, components, as_devices(devices))
     stations = stations.latent() if traced else stations.latent().at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
@@ -182,6 +195,31 @@ def fit_mixture(
     return MixtureFit(model, sizes, source.schema, *arrays).conditioned_anew()
 
 
+def _are_many(stations: Stations) -> bool:
+    """Whether to share a basis. A GP for each field pays only where stations have many values."""
+    size = int(np.sum(stations.valid))
+    values = sum(float(np.sum(cells.weights)) for cells in (stations.points, stations.bins))
+    return size > (_MOST_FULL_STATIONS if values >= _FULL * size else _MOST_SPARSE_STATIONS)
+
+
+def _fit_many_stations(source: Stations, components: int, rounds: int) -> MixtureFit:
+    stations = source.latent()
+    size, fields = len(stations.x), components * channel_count(stations.coordinates)
+    call = f"A mixture of {components} components on {size:,} stations"
+    need = size * (_PER_MANY + 8 * stations.x.shape[1]) + _PER_SHARED_FIELD * fields
+    require_memory(need, call, "Give fewer components, or take a sample of the rows.")
+    stations = stations if stations.valid.all() else stations.subset(stations.valid)
+    stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
+    categories = categories_of(source.schema.columns)
+    with sharing_cores(), progress(None, "rounds") as bar:
+        shared = fit_shared(stations, moments, categories, components, rounds, bar.update)
+    nothing: Any = None
+    arrays = np.ones(1, centre.dtype), nothing, stations.x, stations.valid, *[nothing] * 3
+    of_values = centre, scale, source.lower, source.upper, source.scale, source.strays
+    placed = placed_like(on_host((*arrays, *of_values)), source)
+    return MixtureFit(Model(), (components,), source.schema, *placed, shared).conditioned_anew()
+
+
 def _require_room(
     model: Model, stations: Stations, components: int | None, devices: Devices
 ) -> None:
@@ -191,7 +229,7 @@ def _require_room(
     size, p = len(stations.x), stations.coordinates
     solver = solver_of(model_for(model, stations.schema, stations.x))
     count = components or MOST_COMPONENTS
-    fields = count * (1 + 2 * p + p * (p - 1) // 2)
+    fields = count * channel_count(p)
     gradient, kept = solver.memory(capacity(size))
     rows = len(stations.points.station) + len(stations.bins.station)
     need = gradient * len(devices or [None]) + fields * (

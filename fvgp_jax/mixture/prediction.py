@@ -1,6 +1,6 @@
 """`predict_mixture`: the whole distribution at new locations."""
 
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,16 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.placement import to_device_of
 from fvgp_jax._base.precision import jit
+from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
 from fvgp_jax.inference.prediction import moments_at
-from fvgp_jax.mixture.components import Channels
+from fvgp_jax.mixture.components import Channels, channel_count
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fields import Field, log_spread, map_fields
 from fvgp_jax.mixture.fitting import MixtureFit
+from fvgp_jax.mixture.shared import Fields
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.model.prior import Prior
 
@@ -30,8 +33,7 @@ def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:
     that station's own distribution; anywhere else, however close, that of a new station.
     """
     x, fitted = _new_inputs(fitted, x_new), fitted.current()
-    parts = map_points(partial(_predict, fitted), x, len(fitted.x), fitted)
-    return _distribution(fitted, *parts)
+    return _distribution(fitted, *_predict(_Units.of(fitted), _fields_at(fitted, x)))
 
 
 def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> Any:
@@ -43,10 +45,17 @@ def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> A
     x, count = _new_inputs(fitted, x_new), inputs.require_count(count, "count")
     fitted = fitted.current()
     call = f"Drawing {count:,} distributions at {len(x):,} points"
-    require_memory(4 * count * len(x) * fitted.gps.centre.size, call, "Draw fewer at a time.")
+    fields = fitted.components * channel_count(fitted.centre.size)
+    require_memory(4 * count * len(x) * fields, call, "Draw fewer at a time.")
     keys = jax.random.split(inputs.as_key(key), count)
-    fields, uncertainty = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
-    return _distribution(fitted, *_draw(keys, fitted, fields, uncertainty))
+    return _distribution(fitted, *_draw(keys, _Units.of(fitted), _fields_at(fitted, x)))
+
+
+def _fields_at(fitted: MixtureFit, x: Array) -> Fields:
+    if fitted.shared is not None:
+        return to_device_of(fitted.shared.at(x), fitted.x)
+    fields, variance = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
+    return Fields(fields, variance, np.zeros((), x.dtype))
 
 
 def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
@@ -90,7 +99,21 @@ def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
     )
 
 
-def _in_user_units(fitted: MixtureFit, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
+@pytree
+class _Units:
+    """The little of a fit that turns fields into a mixture."""
+
+    sizes: tuple[int, ...] = field(metadata=STATIC)
+    shares: Array
+    centre: Array
+    scale: Array
+
+    @staticmethod
+    def of(fitted: MixtureFit) -> _Units:
+        return _Units(fitted.sizes, fitted.shares, fitted.centre, fitted.scale)
+
+
+def _in_user_units(fitted: _Units, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
     """Weights, means, (co)variances and the means' uncertainty, for fields (M, K, C)."""
     channels, scale = Channels.of(fields), fitted.scale[None, None]
     members = jnp.split(channels.log_weight[..., 0], np.cumsum(fitted.sizes)[:-1], axis=1)
@@ -107,14 +130,17 @@ def _in_user_units(fitted: MixtureFit, fields: Array, uncertainty: Array) -> tup
 
 
 @jit
-def _predict(fitted: MixtureFit, x: Array) -> tuple[Array, ...]:
-    return _in_user_units(fitted, *_fields(fitted, x))
+def _predict(units: _Units, fields: Fields) -> tuple[Array, ...]:
+    return _in_user_units(units, fields.value, fields.variance + fields.common**2)
 
 
 @jit
-def _draw(keys: Array, fitted: MixtureFit, fields: Array, uncertainty: Array) -> tuple[Array, ...]:
+def _draw(keys: Array, units: _Units, fields: Fields) -> tuple[Array, ...]:
+    value, variance, common = fields
+
     def one(key: Array) -> tuple[Array, ...]:
-        drawn = fields + jnp.sqrt(uncertainty) * jax.random.normal(key, fields.shape, fields.dtype)
-        return _in_user_units(fitted, drawn, 0 * uncertainty)
+        own = jax.random.normal(key, value.shape, value.dtype)
+        of_all = jax.random.normal(jax.random.fold_in(key, 1), value[:, :1].shape, value.dtype)
+        return _in_user_units(units, value + jnp.sqrt(variance) * own + common * of_all, 0 * value)
 
     return jax.vmap(one)(keys)

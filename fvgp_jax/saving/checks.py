@@ -25,6 +25,8 @@ def posterior_readings(post: Posterior) -> list[np.ndarray]:
 def mixture_readings(fitted: MixtureFit) -> list[np.ndarray]:
     """The same, for the first field."""
     fitted = fitted.current()
+    if fitted.shared is not None:  # it has no function of the user's
+        return []
     first = jax.tree.map(
         lambda a: a[(slice(None),) * (fitted.x.ndim - 2) + (0, 0)], fitted.gps.params
     )

@@ -19,8 +19,12 @@ from fvgp_jax.inference import Posterior
 from fvgp_jax.inference.conditioned import Conditioned
 from fvgp_jax.kernels.base import BaseKernel, Formula
 from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
+from fvgp_jax.mixture.basis import Basis, Weights
+from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
 from fvgp_jax.mixture.fields import Field
+from fvgp_jax.mixture.location import Location
 from fvgp_jax.mixture.scales import Scale
+from fvgp_jax.mixture.shared import Shared
 from fvgp_jax.model.model import Model
 from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.saving.checks import mixture_readings, posterior_readings
@@ -137,11 +141,18 @@ RECORDS = {
         Posterior, "model params data prior_spread planned_at", posterior_readings
     ),
     "Scale": _plain(Scale, "origin unit bounded step"),
+    "Shared": _plain(Shared, "coordinates anchors basis weights location"),
+    "Coordinates": _plain(Coordinates, "categories knots heights codes"),
+    "Encoded": _plain(Encoded, "places levels"),
+    "Warp": _plain(Warp, "log_rate bends embedding"),
+    "Basis": _plain(Basis, "warp moves"),
+    "Weights": _plain(Weights, "mean log_std log_size base trust"),
+    "Location": _plain(Location, "post within typical"),
     "Field": _plain(Field, "params centre scale power y noise_variance"),
     "MixtureFit": _conditioned(
         MixtureFit,
         "model sizes schema shares gps x valid station_fields station_uncertainty "
-        "typical_log_variance centre scale lower upper value_scale strays",
+        "typical_log_variance centre scale lower upper value_scale strays shared",
         mixture_readings,
     ),
     "Mixture": _plain(

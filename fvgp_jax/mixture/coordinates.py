@@ -1,0 +1,118 @@
+"""Learned coordinates for a table's inputs, in which one length scale serves everywhere.
+
+A column of numbers gets a rising, piecewise linear warp, which is steep where the distribution
+changes fast. Each level of a category gets a place in a few coordinates of its own.
+"""
+
+from dataclasses import field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.data.levels import Categories
+
+# The quantiles at which a warp may bend: close together at the ends, where growth often is.
+_KNOTS = 0.002 + 0.996 * np.sin(np.linspace(0, np.pi / 2, 13)) ** 2
+_BEND_UNIT, _BEND_SPREAD = 0.25, 0.4  # of a step in the log slope: Adam's unit, and the prior's
+_EMBEDDING = 3  # coordinates for each category
+
+
+class Encoded(NamedTuple):
+    """Inputs as their places between the knots, (N, D), and the numbers of their levels, (N, G)."""
+
+    places: Array
+    levels: Array
+
+
+class Warp(NamedTuple):
+    """What is learned of the coordinates.
+
+    Attributes:
+        log_rate: The inverse length scale of each column of numbers, then of each category.
+        bends: The steps of each warp's log slope, (D, S).
+        embedding: For the levels of all categories, (L, E).
+    """
+
+    log_rate: Array
+    bends: Array
+    embedding: Array
+
+    def penalty(self) -> Array:
+        """Minus the log prior."""
+        bends = self.bends * _BEND_UNIT / _BEND_SPREAD
+        return (jnp.sum(bends**2) + jnp.sum(self.embedding**2)) / 2
+
+
+@pytree
+class Coordinates:
+    """What the data fix of them.
+
+    Attributes:
+        categories: The columns that hold codes.
+        knots, heights: For the other columns, (D, S + 1); and the first warp's rises, (D, S).
+        codes: For each category, its sorted codes.
+    """
+
+    categories: Categories = field(metadata=STATIC)
+    knots: Array
+    heights: Array
+    codes: list[Array]
+
+    @staticmethod
+    def of(x: np.ndarray, categories: Categories) -> Coordinates:
+        """A first warp lies halfway between the column as it is and its ranks."""
+        numbers = np.delete(x, categories, axis=1)
+        knots = np.quantile(numbers, _KNOTS, axis=0, method="nearest").T
+        is_rare = knots[:, 0] == knots[:, -1]  # nearly all rows have one value
+        knots[is_rare, 0], knots[is_rare, -1] = numbers.min(0)[is_rare], numbers.max(0)[is_rare]
+        rises = np.sqrt(np.diff(knots) * np.diff(_KNOTS))
+        at_knots = np.pad(rises.cumsum(axis=1), ((0, 0), (1, 0)))
+        spread = [np.interp(*each).std() for each in zip(numbers.T, knots, at_knots, strict=True)]
+        heights = rises / np.where(np.array(spread) > 0, spread, 1)[:, None]
+        codes: list[Array] = [np.unique(x[:, d]) for d in categories]
+        return Coordinates(categories, knots, heights.astype(x.dtype), codes)
+
+    def encoded(self, x: Array) -> Encoded:
+        """The knots are at 0, 1, ..., S. Beyond them, places grow as a logarithm."""
+        xp = namespace(self, x)
+        numbers = x[:, np.delete(np.arange(x.shape[1]), self.categories)]
+        first, last, widths = self.knots[:, 0], self.knots[:, -1], xp.diff(self.knots)
+        past = numbers[..., None] - self.knots[None, :, :-1]
+        within = xp.where(widths[None] > 0, past / xp.where(widths > 0, widths, 1)[None], past >= 0)
+        beyond = numbers - xp.clip(numbers, first[None], last[None])
+        beyond = xp.arcsinh(beyond / xp.where(last > first, last - first, np.inf)[None])
+        levels, start, unseen = [xp.zeros((len(x), 0), np.int32)], 0, sum(map(len, self.codes))
+        for d, codes in zip(self.categories, self.codes, strict=True):
+            number = xp.minimum(xp.searchsorted(codes, x[:, d]), len(codes) - 1)
+            levels.append(xp.where(codes[number] == x[:, d], start + number, unseen)[:, None])
+            start += len(codes)
+        return Encoded(within.clip(0, 1).sum(axis=2) + beyond, xp.hstack(levels).astype(np.int32))
+
+    def first_warp(self, levels: np.ndarray, values: np.ndarray) -> Warp:
+        """Levels start at what their values, (N,), are like, so that no name or order matters."""
+        count = sum(map(len, self.codes))
+        rows = np.bincount(levels.ravel(), minlength=count)
+        waves = np.column_stack([values, np.cos(2 * values), np.sin(2 * values)]).clip(-3, 3)
+        waves = np.repeat(waves - waves.mean(axis=0), levels.shape[1], axis=0)
+        sums = np.column_stack([np.bincount(levels.ravel(), wave, count) for wave in waves.T])
+        means = sums / (rows[:, None] + 5)
+        embedding = means / 2 / (np.sqrt(np.sum(means**2, axis=0) / max(count, 1)) + 1e-9)
+        columns = len(self.knots) + len(self.codes)
+        log_rate = np.full(columns, -0.3 - np.log(columns) / 2)  # so that two rows are alike
+        return Warp(log_rate, 0 * self.heights, embedding[:, :_EMBEDDING])
+
+    def warped(self, warp: Warp, x: Encoded) -> Array:
+        """The coordinates, (N, D + G E). An unseen level lies at the origin."""
+        xp, (count, segments) = namespace(self, warp, x), self.heights.shape
+        rate = xp.exp(warp.log_rate)
+        log_slope = _BEND_UNIT * xp.cumsum(warp.bends, axis=1)
+        rises = self.heights * xp.exp(log_slope - log_slope.mean(axis=1, keepdims=True))
+        steps = np.arange(segments, dtype=x.places.dtype)[None, None]
+        ramps = xp.clip(x.places[..., None] - steps, 0, 1) - (steps < segments // 2)
+        beyond = x.places - xp.clip(x.places, 0, segments)
+        numbers = (ramps * rises[None]).sum(axis=2) + beyond * self.heights.sum(axis=1)[None]
+        levels = xp.pad(warp.embedding, ((0, 1), (0, 0)))[x.levels] * rate[None, count:, None]
+        return xp.hstack([numbers * rate[None, :count], levels.reshape(len(numbers), -1)])

@@ -1,0 +1,109 @@
+"""A full GP for the detail of the location, which a few inducing points cannot hold."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, namespace, on_host
+from fvgp_jax._base.threads import imported
+from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO
+from fvgp_jax.data.data import Data
+from fvgp_jax.inference import Posterior, condition, leave_one_out, predict, prepare
+from fvgp_jax.mixture.basis import Offset
+from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
+from fvgp_jax.mixture.stations import Stations
+from fvgp_jax.model.model import Model
+from fvgp_jax.solvers import Exact, Vecchia
+from fvgp_jax.training import ConvergenceWarning, fit
+
+_FARTHEST = 4.0  # standard deviations at which a residual is cut, so that no outlier bends the GP
+_DETAILED = 0.12  # a correlation of neighbours' residuals that is worth the time of the GP
+_COMPARED = 4096  # stations whose nearest neighbours are sought
+_NEIGHBORS, _TOLERANCE, _MOST_STEPS = 12, 1e-4, 200  # of its fit; the tolerance is per station
+
+
+class Residuals(NamedTuple):
+    """For each station: how far its values lie from their expected mean, and their count. Both
+    (N,). `within` is the variance of those of one station.
+    """
+
+    mean: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]  # hides tuple.count
+    within: float
+
+    @staticmethod
+    def of(stations: Stations, mean: np.ndarray, std: np.ndarray) -> Residuals:
+        """For expected moments, (N,). A bin counts at the mean of a normal distribution in it."""
+        station, weights, z = [], [], []
+        for cells in (stations.points, stations.bins):
+            row, column = np.nonzero(cells.weights)
+            own = cells.station[row]
+            ends = (cells.values[row, :, column] - mean[own, None]) / std[own, None]
+            z.append(_mean_between(*ends.T) if ends.shape[1] > 1 else ends[:, 0])
+            station.append(own)
+            weights.append(cells.weights[row, column])
+        own, counts = np.concatenate(station), np.concatenate(weights)
+        values = np.concatenate(z).clip(-_FARTHEST, _FARTHEST) * std[own]
+        count = np.bincount(own, counts, len(mean))
+        means = np.bincount(own, counts * values, len(mean)) / count
+        squares = counts @ (values - means[own]) ** 2
+        spare = count.sum() - len(mean)  # a few repeats say too little: all is then left to the GP
+        return Residuals(means, count, float(squares / spare) if 2 * spare > len(mean) else 0.0)
+
+
+def _mean_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Of a standard normal value."""
+    low, high = (end.clip(-FAR_TAIL, FAR_TAIL) for end in (low, high))
+    log_mass = np.asarray(log_normal_mass(low, high)) if len(low) else low
+    at_low, at_high = (np.exp(np.minimum(-(end**2) / 2 - log_mass, 30)) for end in (low, high))
+    return np.clip((at_low - at_high) / np.sqrt(2 * np.pi), low, high)
+
+
+def has_detail(u: np.ndarray, residuals: Residuals, std: np.ndarray, order: np.ndarray) -> bool:
+    """Whether stations that are near in the coordinates, (N, U), or along one, are still alike."""
+    z = residuals.mean / std
+    u, z = u[order], ((z - z.mean()) * np.sqrt(residuals.count))[order]
+    some = np.arange(0, len(u), -(-len(u) // _COMPARED))
+    tree = imported("scipy.spatial").KDTree(u, balanced_tree=False)
+    nearest = tree.query(u[some], 2, eps=0.5)[1][:, 1]
+    products = [z[some] @ z[nearest] / len(some)]
+    shuffled = np.random.default_rng(0).permutation(len(z))  # so that ties have no order
+    ranked = (z[shuffled[column[shuffled].argsort(stable=True)]] for column in u.T)
+    products += [along[1:] @ along[:-1] / len(z) for along in ranked]
+    return bool(max(products) > _DETAILED * np.mean(z**2))
+
+
+class Location(NamedTuple):
+    """The GP, on the learned coordinates; the variance within a station, and the typical log
+    variance of a new value.
+    """
+
+    post: Posterior
+    within: Array
+    typical: Array
+
+    @staticmethod
+    def of(
+        u: np.ndarray, residuals: Residuals, earlier: Location | None = None
+    ) -> tuple[Location, Offset]:
+        """With each station's offset from the others alone, which is what a new one will get."""
+        model = Model(solver=Exact() if len(u) <= EXACT_LOCATION_UP_TO else Vecchia(_NEIGHBORS))
+        known = residuals.within / residuals.count
+        data = Data(u, residuals.mean, noise_variance=known, dtype=u.dtype)
+        again = {} if earlier is None else {"params": earlier.post.params, "retries": 0}
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            found = fit(model, data, tolerance=_TOLERANCE * len(u), max_steps=_MOST_STEPS, **again)
+        post = condition(model, found.params, prepare(model, found, data))
+        mean, variance = on_host(leave_one_out(post))
+        log_variance = np.log(np.maximum(variance - known, 0) + residuals.within)
+        typical = np.asarray(log_variance.mean(), u.dtype)
+        location = Location(post, np.asarray(residuals.within, u.dtype), typical)
+        return location, Offset(mean, log_variance - typical)
+
+    def at(self, u: Array) -> tuple[Offset, Array]:
+        """At coordinates, (M, U): the offset, and its error's share of a value's variance."""
+        mean, unknown = on_host(predict(self.post, u))
+        variance = unknown + on_host(self.post.params["noise_variance"]) + on_host(self.within)
+        log_variance = namespace(variance).log(variance) - on_host(self.typical)
+        return Offset(mean, log_variance), unknown / variance

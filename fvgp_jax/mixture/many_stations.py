@@ -1,0 +1,99 @@
+"""Fitting a mixture to many stations: first on a shared basis, then about a full GP's location."""
+
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import numpy as np
+
+from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO, INDUCING_POINTS, for_size
+from fvgp_jax.data.levels import Categories
+from fvgp_jax.mixture.basis import Basis, Weights
+from fvgp_jax.mixture.components import Channels
+from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
+from fvgp_jax.mixture.location import Location, Residuals, has_detail
+from fvgp_jax.mixture.shared import Shared
+from fvgp_jax.mixture.stations import Moments, Stations
+from fvgp_jax.mixture.variational import FIRST_RATE, Problem, trained
+
+COMPONENTS = 5
+_CANDIDATES = 2048  # stations among which the inducing points start
+_ENCODED_AT_ONCE = 2**16  # numbers of x
+_REFIT = 4  # a refit takes steps so many times shorter, and so many times fewer
+
+
+def fit_shared(
+    stations: Stations,
+    moments: Moments,
+    categories: Categories,
+    components: int,
+    rounds: int,
+    tick: Callable[[], Any],
+    earlier: Shared | None = None,
+) -> Shared:
+    """For standardised stations, all valid. A refit keeps to the `earlier` structure."""
+    x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])
+    coordinates = earlier.coordinates if earlier else Coordinates.of(x, categories)
+    parts = map(coordinates.encoded, np.array_split(x, -(-x.size // _ENCODED_AT_ONCE)))
+    encoded = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    warp = earlier.basis.warp if earlier else coordinates.first_warp(encoded.levels, values)
+    order = _order(warp, encoded, values)
+    shape = _first_shape(stations.coordinates, components)
+    shared = earlier or _untrained(coordinates, warp, encoded, order, shape)
+    problem = Problem.of(stations, shared, encoded, order)
+    rate, rounds = (FIRST_RATE / _REFIT, rounds // _REFIT + 1) if earlier else (FIRST_RATE, rounds)
+    if shared.location is None:
+        shared = trained(shared, problem, rate, rounds, tick)
+        if earlier or stations.coordinates > 1:
+            return shared
+
+    u, (mean, std) = np.asarray(shared.warped(x)), shared.moments(x)
+    residuals = Residuals.of(stations, mean, std)
+    # On few stations the fields have learned some of the noise, so the GP takes all of their place.
+    anew = not earlier and len(x) <= EXACT_LOCATION_UP_TO
+    if not (earlier or anew or has_detail(u, residuals, std, order)):
+        return shared
+    residuals = residuals._replace(mean=residuals.mean + anew * mean)
+    location, offset = Location.of(u, residuals, shared.location)
+    shared = shared._replace(location=location)
+    if anew:
+        left = np.sqrt(np.mean((residuals.mean - offset.mean) ** 2) + residuals.within)
+        shared = shared._replace(weights=Weights.first(len(shared.weights.mean), shape, left, 0.4))
+    return trained(shared, problem.with_offset(offset), rate, rounds // 2 + 1, tick)
+
+
+def _order(warp: Warp, x: Encoded, values: np.ndarray) -> np.ndarray:
+    """The stations in an order that depends neither on that of the rows nor on levels' names."""
+    of_levels = np.r_[warp.embedding[:, 0], 0][x.levels]
+    return np.lexsort(np.column_stack([x.places, of_levels, values]).astype(np.float32).T)
+
+
+def _untrained(
+    coordinates: Coordinates, warp: Warp, x: Encoded, order: np.ndarray, shape: np.ndarray
+) -> Shared:
+    """The inducing points start where k-means++ would: the first few cover the region."""
+    rng, count = np.random.default_rng(0), for_size(INDUCING_POINTS, len(order))
+    rows = rng.permutation(order)[:_CANDIDATES]
+    u, apart, chosen = coordinates.warped(warp, take(x, rows)), np.ones(len(rows)), []
+    for i in range(count):
+        chosen.append(rng.choice(len(rows), p=(apart + 1e-12) / (apart + 1e-12).sum()))
+        squares = ((u - u[chosen[-1]]) ** 2).sum(axis=1)
+        apart = np.minimum(apart, squares) if i else squares
+    basis = Basis(warp, np.zeros((count, u.shape[1])))
+    weights = Weights.first(count + u.shape[1], shape, 0.8, 1.25)
+    return Shared(coordinates, take(x, rows[chosen]), basis, weights)
+
+
+def _first_shape(p: int, components: int) -> np.ndarray:
+    """Components, (K, C), at quantiles of a normal distribution; the middle one wide and light."""
+    strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
+    places = np.vectorize(NormalDist().inv_cdf)(
+        (np.arange(components)[:, None] + 0.5) * strides % 1
+    )
+    log_weight, log_variance = np.zeros((components, 1)), 0 * places - (components > 1)
+    if components > 2:
+        log_weight[components // 2], log_variance[components // 2] = -1, 1
+    coupling = np.zeros((components, p * (p - 1) // 2))
+    return Channels(log_weight, 0.6 * places, log_variance, coupling).joined()
