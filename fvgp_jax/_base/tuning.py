@@ -134,6 +134,7 @@ CELL_WIDTH = 16
 # round and the inducing points. More of either gain only where many rows pin the fields down.
 MINIBATCH = 384
 ROUND_STEPS, INDUCING_POINTS = ((30_000, 50), (math.inf, 100)), ((30_000, 96), (math.inf, 128))
+SHARED_BLOCK = 1024  # points whose features NumPy keeps in the cache
 EXACT_LOCATION_UP_TO = 2000  # stations, where the exact solver takes as long as Vecchia compiles
 
 # Numbers that a method of `Mixture` works on at once, which holds its temporaries near 16 MB.

@@ -1,6 +1,6 @@
 """All fields of a mixture on one basis of inducing points, whatever the number of stations.
 
-Each field is a GP with a Matérn-3/2 and a linear kernel in learned coordinates. Beside those of
+Each field is a GP with a Matérn-5/2 and a linear kernel in learned coordinates. Beside those of
 the K components, one more set moves and scales them all, so a common change is learned only once.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.kernels import profiles
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
@@ -34,14 +34,15 @@ class Basis(NamedTuple):
     def features(self, coordinates: Coordinates, anchors: Encoded, x: Encoded) -> Array:
         """(N, B + U). Under the prior, their weights are independent and standard normal."""
         u = coordinates.warped(self.warp, x)
+        xp = namespace(u)
         inducing = coordinates.warped(self.warp, anchors) + _MOVE_UNIT * self.moves
 
         def kernel(points: Array) -> Array:
             squares = (points**2).sum(axis=1)[:, None] + (inducing**2).sum(axis=1)[None]
-            return profiles.matern32(jnp.maximum(squares - 2 * points @ inducing.T, 0))
+            return profiles.matern52(xp.maximum(squares - 2 * points @ inducing.T, 0))
 
-        upper = cholesky(kernel(inducing) + _JITTER * jnp.eye(len(inducing), dtype=u.dtype))
-        return jnp.hstack([kernel(u) @ inverse(upper), _LINEAR * u])
+        upper = cholesky(kernel(inducing) + _JITTER * xp.eye(len(inducing), dtype=u.dtype))
+        return xp.hstack([kernel(u) @ inverse(upper), _LINEAR * u])
 
 
 class Offset(NamedTuple):
@@ -90,10 +91,13 @@ class Weights(NamedTuple):
 
     def moments(self, features: Array, points: int) -> tuple[Array, Array]:
         """The means and variances of the fields, (N, K + 1, C), with so many inducing points."""
-        squares, size = features**2, jnp.exp(self.log_size)[None]
-        unexplained = jnp.maximum(1 - squares[:, :points].sum(axis=1), 0)[:, None, None]
-        variance = jnp.tensordot(squares, jnp.exp(2 * self.log_std), 1) + unexplained
-        return self.base[None] + size * jnp.tensordot(features, self.mean, 1), size**2 * variance
+        xp = namespace(self, features)
+        squares, size = features**2, xp.exp(self.log_size)[None]
+        # Far from the points the prior returns. Among them, the square spares the fields a penalty
+        # that would keep them smoother than many rows say they are.
+        unexplained = xp.maximum(1 - squares[:, :points].sum(axis=1), 0)[:, None, None]
+        variance = xp.tensordot(squares, xp.exp(2 * self.log_std), 1) + unexplained**2
+        return self.base[None] + size * xp.tensordot(features, self.mean, 1), size**2 * variance
 
     def components(self, fields: Array, offset: Offset) -> tuple[Array, Array]:
         """From the fields, (N, K + 1, C), to those of a mixture, (N, K, C); and the common scale,
@@ -103,7 +107,7 @@ class Weights(NamedTuple):
         moved, widened = (
             part[:, None, None] * t for part, t in zip(offset, self.trust, strict=True)
         )
-        scale = jnp.exp((common.log_variance + widened) / 2)
+        scale = namespace(fields).exp((common.log_variance + widened) / 2)
         mixture = Channels(
             own.log_weight,
             common.mean + moved + scale * own.mean,

@@ -18,8 +18,9 @@ from fvgp_jax.solvers import Exact, Vecchia
 from fvgp_jax.training import ConvergenceWarning, fit
 
 _FARTHEST = 4.0  # standard deviations at which a residual is cut, so that no outlier bends the GP
-_DETAILED = 0.12  # a correlation of neighbours' residuals that is worth the time of the GP
-_COMPARED = 4096  # stations whose nearest neighbours are sought
+# The GP is worth its time if the mean of so many neighbours explains this share of the variance.
+_AVERAGED, _DETAILED = (1, 4, 16), 0.06
+_COMPARED = 8192  # stations on which that is tried
 _NEIGHBORS, _TOLERANCE, _MOST_STEPS = 12, 1e-4, 200  # of its fit; the tolerance is per station
 
 
@@ -61,17 +62,21 @@ def _mean_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def has_detail(u: np.ndarray, residuals: Residuals, std: np.ndarray, order: np.ndarray) -> bool:
-    """Whether stations that are near in the coordinates, (N, U), or along one, are still alike."""
+    """Whether near stations, in the coordinates, (N, U), or along one, predict a residual."""
+    order = np.random.default_rng(0).permutation(order)  # so that ties are in no order
     z = residuals.mean / std
     u, z = u[order], ((z - z.mean()) * np.sqrt(residuals.count))[order]
-    some = np.arange(0, len(u), -(-len(u) // _COMPARED))
+    some, most = np.arange(min(len(z), _COMPARED)), max(_AVERAGED)
     tree = imported("scipy.spatial").KDTree(u, balanced_tree=False)
-    nearest = tree.query(u[some], 2, eps=0.5)[1][:, 1]
-    products = [z[some] @ z[nearest] / len(some)]
-    shuffled = np.random.default_rng(0).permutation(len(z))  # so that ties have no order
-    ranked = (z[shuffled[column[shuffled].argsort(stable=True)]] for column in u.T)
-    products += [along[1:] @ along[:-1] / len(z) for along in ranked]
-    return bool(max(products) > _DETAILED * np.mean(z**2))
+    neighbours = [tree.query(u[some], most + 1, eps=0.5)[1][:, 1:]]
+    steps = (np.arange(most) // 2 + 1) * (-1) ** np.arange(most)
+    for ranked in (column.argsort(stable=True) for column in u.T):
+        neighbours.append(ranked[(ranked.argsort()[some, None] + steps) % len(z)])
+    guesses = (z[near[:, :count]].sum(axis=1) for near in neighbours for count in _AVERAGED)
+    own = z[some]
+    return any(
+        guess @ own > np.sqrt(_DETAILED * (guess @ guess) * (own @ own)) for guess in guesses
+    )
 
 
 class Location(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
-import jax
 import numpy as np
 
+from fvgp_jax._base.blocks import map_unpadded
 from fvgp_jax._base.pytrees import take
-from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO, INDUCING_POINTS, for_size
+from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO, INDUCING_POINTS, SHARED_BLOCK, for_size
 from fvgp_jax.data.levels import Categories
 from fvgp_jax.mixture.basis import Basis, Weights
 from fvgp_jax.mixture.components import Channels
@@ -20,7 +20,6 @@ from fvgp_jax.mixture.variational import FIRST_RATE, Problem, trained
 
 COMPONENTS = 5
 _CANDIDATES = 2048  # stations among which the inducing points start
-_ENCODED_AT_ONCE = 2**16  # numbers of x
 _REFIT = 4  # a refit takes steps so many times shorter, and so many times fewer
 
 
@@ -36,8 +35,7 @@ def fit_shared(
     """For standardised stations, all valid. A refit keeps to the `earlier` structure."""
     x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])
     coordinates = earlier.coordinates if earlier else Coordinates.of(x, categories)
-    parts = map(coordinates.encoded, np.array_split(x, -(-x.size // _ENCODED_AT_ONCE)))
-    encoded = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+    encoded = map_unpadded(coordinates.encoded, x, SHARED_BLOCK)
     warp = earlier.basis.warp if earlier else coordinates.first_warp(encoded.levels, values)
     order = _order(warp, encoded, values)
     shape = _first_shape(stations.coordinates, components)

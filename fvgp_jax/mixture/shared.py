@@ -4,17 +4,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, namespace, on_host
-from fvgp_jax._base.blocks import map_points
-from fvgp_jax._base.precision import jit
+from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.blocks import map_points, map_unpadded
+from fvgp_jax._base.precision import full_precision
+from fvgp_jax._base.tuning import SHARED_BLOCK
 from fvgp_jax.mixture.basis import Basis, Offset, Weights
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded
 from fvgp_jax.mixture.location import Location
 
+_MOST_UNKNOWN = 0.999  # of a variance, so that a noise-free function keeps a density
 _MOST_WIDENING = 1.0  # of a log variance, for being uncertain
 
 
@@ -38,25 +41,20 @@ class Shared(NamedTuple):
     location: Location | None = None
 
     def _in_blocks[T](self, function: Callable[..., T], x: Array) -> T:
-        own = self._replace(location=None)
-        return on_host(map_points(partial(function, own), x, len(self.basis.moves), own))
+        """In NumPy, which compiles nothing, unless the call is traced."""
+        own = on_host(self._replace(location=None))
+        if is_traced(own, x):
+            own, x = jax.tree.map(jnp.asarray, (own, x))
+            return map_points(partial(full_precision(function), own), x, len(own.basis.moves), own)
+        return map_unpadded(partial(function, own), np.asarray(x), SHARED_BLOCK)
 
     def warped(self, x: Array) -> Array:
         """Inputs, (M, D), in the learned coordinates, (M, U)."""
         return self._in_blocks(_warped, x)
 
-    def moments(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """On the host, without the location's GP: the mean and standard deviation, (M,) each."""
-
-        def of_block(shared: Shared, rows: Array) -> Any:
-            fields = np.asarray(_fields(shared, np.pad(rows, ((0, 0), (0, 3)))).value)
-            log_weights, means, log_variances = np.moveaxis(fields, 2, 0)
-            weights = np.exp(log_weights - np.logaddexp.reduce(log_weights, axis=1, keepdims=True))
-            mean = (weights * means).sum(axis=1)
-            spread = np.exp(log_variances) + (means - mean[:, None]) ** 2
-            return mean, np.sqrt((weights * spread).sum(axis=1))
-
-        return self._in_blocks(of_block, x)
+    def moments(self, x: np.ndarray) -> Any:
+        """Without the location's GP: the values' mean and standard deviation, (M,) each."""
+        return self._in_blocks(_moments, x)
 
     def at(self, x: Array) -> Fields:
         """At inputs, (M, D)."""
@@ -67,27 +65,34 @@ class Shared(NamedTuple):
         return self._in_blocks(_fields, namespace(x, said).hstack([x, said]))
 
 
-@jit
 def _warped(shared: Shared, x: Array) -> Array:
     return shared.coordinates.warped(shared.basis.warp, shared.coordinates.encoded(x))
 
 
-@jit
+def _moments(shared: Shared, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    fields = np.asarray(_fields(shared, np.pad(x, ((0, 0), (0, 3)))).value)
+    log_weights, means, log_variances = np.moveaxis(fields, 2, 0)
+    weights = np.exp(log_weights - np.logaddexp.reduce(log_weights, axis=1, keepdims=True))
+    mean = (weights * means).sum(axis=1)
+    spread = np.exp(log_variances) + (means - mean[:, None]) ** 2
+    return mean, np.sqrt((weights * spread).sum(axis=1))
+
+
 def _fields(shared: Shared, rows: Array) -> Fields:
     """Each row is an input, followed by what the `Location` says there."""
-    (coordinates, anchors, basis, weights, _), (x, said) = shared, jnp.split(rows, [-3], axis=1)
-    features = basis.features(coordinates, anchors, coordinates.encoded(x))
+    xp, (coordinates, anchors, basis, weights, _) = namespace(rows), shared
+    features = basis.features(coordinates, anchors, coordinates.encoded(rows[:, :-3]))
     mean, variance = weights.moments(features, len(basis.moves))
-    fields, scale = weights.components(mean, Offset(*said.T[:2]))
+    fields, scale = weights.components(mean, Offset(*rows.T[-3:-1]))
     value, common, own = map(Channels.of, (fields, variance[:, :1], variance[:, 1:]))
-    widening = jnp.minimum((common.log_variance + own.log_variance) / 2, _MOST_WIDENING)
+    widening = xp.minimum((common.log_variance + own.log_variance) / 2, _MOST_WIDENING)
     log_variance = value.log_variance + widening
     # The components were fitted to errors of the location, which thus are a part of their width.
-    unknown = (said[:, 2] * weights.trust[0] ** 2)[:, None, None]
-    common = common._replace(mean=common.mean + unknown * jnp.exp(log_variance))
-    errors = Channels(*(jnp.sqrt(a) + 0 * b for a, b in zip(common, value, strict=True)))
+    unknown = (rows[:, -1] * weights.trust[0] ** 2)[:, None, None].clip(max=_MOST_UNKNOWN)
+    common = common._replace(mean=common.mean + unknown * xp.exp(log_variance))
+    errors = Channels(*(xp.sqrt(a) + 0 * b for a, b in zip(common, value, strict=True)))
     return Fields(
-        value._replace(log_variance=log_variance + jnp.log1p(-unknown)).joined(),
+        value._replace(log_variance=log_variance + xp.log1p(-unknown)).joined(),
         own._replace(mean=scale**2 * own.mean).joined(),
         errors.joined(),
     )
