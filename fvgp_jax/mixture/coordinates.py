@@ -84,12 +84,22 @@ class Coordinates:
         within = xp.where(widths[None] > 0, past / xp.where(widths > 0, widths, 1)[None], past >= 0)
         beyond = numbers - xp.clip(numbers, first[None], last[None])
         beyond = xp.arcsinh(beyond / xp.where(last > first, last - first, np.inf)[None])
-        levels, start, unseen = [xp.zeros((len(x), 0), np.int32)], 0, sum(map(len, self.codes))
+        levels, start = [xp.zeros((len(x), 0), np.int32)], 0
         for d, codes in zip(self.categories, self.codes, strict=True):
-            number = xp.minimum(xp.searchsorted(codes, x[:, d]), len(codes) - 1)
-            levels.append(xp.where(codes[number] == x[:, d], start + number, unseen)[:, None])
+            levels.append(start + xp.searchsorted(codes, x[:, d, None]).clip(max=len(codes) - 1))
             start += len(codes)
         return Encoded(within.clip(0, 1).sum(axis=2) + beyond, xp.hstack(levels).astype(np.int32))
+
+    def stand_ins(self, warp: Warp, x: Array, count: int) -> Array:
+        """So many copies of x, (count, N, D), in which an unseen level runs through seen ones."""
+        xp, start = namespace(self, warp, x), 0
+        columns = [xp.broadcast_to(column, (count, len(x))) for column in x.T]
+        for d, codes in zip(self.categories, self.codes, strict=True):
+            ranked = codes[warp.embedding[start : start + len(codes), 0].argsort()]
+            evenly = ranked[(2 * np.arange(count) + 1) * len(codes) // (2 * count)]
+            columns[d] = xp.where(xp.isin(x[:, d], codes)[None], columns[d], evenly[:, None])
+            start += len(codes)
+        return xp.stack(columns, axis=-1)
 
     def first_warp(self, levels: np.ndarray, values: np.ndarray) -> Warp:
         """Levels start at what their values, (N,), are like, so that no name or order matters."""
@@ -105,7 +115,7 @@ class Coordinates:
         return Warp(log_rate, 0 * self.heights, embedding[:, :_EMBEDDING])
 
     def warped(self, warp: Warp, x: Encoded) -> Array:
-        """The coordinates, (N, D + G E). An unseen level lies at the origin."""
+        """The coordinates, (N, D + G E)."""
         xp, (count, segments) = namespace(self, warp, x), self.heights.shape
         rate = xp.exp(warp.log_rate)
         log_slope = _BEND_UNIT * xp.cumsum(warp.bends, axis=1)
@@ -114,5 +124,5 @@ class Coordinates:
         ramps = xp.clip(x.places[..., None] - steps, 0, 1) - (steps < segments // 2)
         beyond = x.places - xp.clip(x.places, 0, segments)
         numbers = (ramps * rises[None]).sum(axis=2) + beyond * self.heights.sum(axis=1)[None]
-        levels = xp.pad(warp.embedding, ((0, 1), (0, 0)))[x.levels] * rate[None, count:, None]
+        levels = warp.embedding[x.levels] * rate[None, count:, None]
         return xp.hstack([numbers * rate[None, :count], levels.reshape(len(numbers), -1)])

@@ -64,7 +64,7 @@ def fit_shared(
 
 def _order(warp: Warp, x: Encoded, values: np.ndarray) -> np.ndarray:
     """The stations in an order that depends neither on that of the rows nor on levels' names."""
-    of_levels = np.r_[warp.embedding[:, 0], 0][x.levels]
+    of_levels = warp.embedding[x.levels, 0]
     return np.lexsort(np.column_stack([x.places, of_levels, values]).astype(np.float32).T)
 
 

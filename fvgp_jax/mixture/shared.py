@@ -17,6 +17,7 @@ from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded
 from fvgp_jax.mixture.location import Location
 
+_STAND_INS, _UNSEEN = 6, 1.5  # levels for an unseen one, and its variance as a multiple of theirs
 _MOST_UNKNOWN = 0.999  # of a variance, so that a noise-free function keeps a density
 _MOST_WIDENING = 1.0  # of a log variance, for being uncertain
 
@@ -57,7 +58,18 @@ class Shared(NamedTuple):
         return self._in_blocks(_moments, x)
 
     def at(self, x: Array) -> Fields:
-        """At inputs, (M, D)."""
+        """At inputs, (M, D). An unseen level may be like any of those that were seen."""
+        coordinates, warp, x = on_host((self.coordinates, self.basis.warp, x))
+        seen = zip(coordinates.categories, coordinates.codes, strict=True)
+        if all(not is_traced(x, codes) and np.isin(x[:, d], codes).all() for d, codes in seen):
+            return self._at_seen(x)
+        copies = coordinates.stand_ins(warp, x, _STAND_INS)
+        each = self._at_seen(copies.reshape(-1, x.shape[1]))
+        value, variance, common = (a.reshape(_STAND_INS, len(x), *a.shape[1:]) for a in each)
+        between = _UNSEEN * value.var(axis=0) + (common**2).mean(axis=0)
+        return Fields(value.mean(axis=0), variance.mean(axis=0), between**0.5)
+
+    def _at_seen(self, x: Array) -> Fields:
         said = np.zeros((len(x), 3), x.dtype)
         if self.location is not None:
             offset, share = self.location.at(self.warped(x))

@@ -69,9 +69,7 @@ def _cast[T](tree: T, dtype: Any) -> T:
 
 
 def _loss(state: State, problem: Problem, rows: tuple[Array, Array], noise: Array) -> Array:
-    """Minus the bound, for each value. Two opposite draws of the fields are averaged inside the
-    logarithm, which is nearer to what a prediction does than the usual bound is.
-    """
+    """Minus the variational bound, for each value, from two opposite draws of the fields."""
     (basis, weights), stations = state, problem.stations
     tables = stations.points, stations.bins
     points, bins = (take(cells, own) for cells, own in zip(tables, rows, strict=True))
@@ -90,7 +88,7 @@ def _loss(state: State, problem: Problem, rows: tuple[Array, Array], noise: Arra
     def counts(cells: Cells, whole: Cells) -> Array:
         return cells.weights.ravel() * (len(whole.station) / max(len(cells.station), 1))
 
-    log_density = jax.nn.logmeanexp(jax.vmap(densities)(np.array([1, -1], noise.dtype)), axis=0)
+    log_density = jax.vmap(densities)(np.array([1, -1], noise.dtype)).mean(axis=0)
     count = jnp.r_[counts(points, tables[0]), counts(bins, tables[1])]
     total = sum(cells.weights.sum() for cells in tables)
     return ((basis.penalty() + weights.penalty() - count @ log_density) / total).astype(noise.dtype)

@@ -50,7 +50,9 @@ def test_predicts_nearly_as_well_as_the_truth_and_is_calibrated(fitted):
 
 def test_units_names_and_the_order_of_rows_change_nothing(fitted):
     def recoded(x):
-        return x.assign(t=1e9 + 3600 * x.t, soil=x.soil.map({"clay": "z", "loam": "y", "sand": "x"}))
+        return x.assign(
+            t=1e9 + 3600 * x.t, soil=x.soil.map({"clay": "z", "loam": "y", "sand": "x"})
+        )
 
     order = np.random.default_rng(0).permutation(SIZE)
     other = fv.fit_mixture(fv.Stations.from_samples(recoded(X).iloc[order], 1e-6 * Y[order] - 1e-3))
@@ -65,7 +67,7 @@ def test_is_continuous_and_differentiable_at_the_training_rows(fitted):
         return fv.predict_mixture(fitted, at + t * np.array([[1.0, 0, 0]])).sf(2.0)[0]
 
     assert_close(chance(1e-9), chance(0.0), 1e-7)
-    assert_close(jax.jit(jax.grad(chance))(0.3), differences(chance, 0.3, 1e-6), 1e-5)
+    assert_close(jax.jit(jax.grad(chance))(0.3), differences(chance, 0.3, 1e-6)[0], 1e-5)
 
 
 def test_error_bars_grow_beyond_the_data_and_for_an_unseen_level(fitted):
