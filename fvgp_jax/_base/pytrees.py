@@ -1,6 +1,7 @@
 """Frozen dataclasses that pass through JAX's transforms, and whole trees of arrays."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, dataclass_transform
 
 import jax
@@ -44,12 +45,25 @@ def brief_repr(instance: Any) -> str:
     return f"{type(instance).__name__}({', '.join(parts)})"
 
 
+def short_repr(instance: Any, array: Any, rank: int, details: Callable[[], str]) -> str:
+    """The class and its `details`, unless `array` has over `rank` axes, as in a batch.
+
+    A pytree may also hold tracers, shapes or axes, and then its fields are listed.
+    """
+    leaves = tree_leaves([getattr(instance, f.name) for f in dataclasses.fields(instance)])
+    if not isinstance(array, jax.Array | np.ndarray) or is_traced(leaves):
+        return brief_repr(instance)
+    batch = f"a batch of shape {array.shape[:-rank]}"
+    return f"{type(instance).__name__}({batch if array.ndim > rank else details()})"
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX transforms can take and return."""
     cls.__getstate__ = as_numpy_state  # type: ignore[method-assign, assignment]
     cls.__setstate__ = from_numpy_state  # type: ignore[attr-defined]
-    cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 

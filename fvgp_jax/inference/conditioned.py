@@ -97,7 +97,8 @@ def _equal(first: Array, second: Array) -> bool:
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 def conditioned_pytree[C: Conditioned](cls: type[C]) -> type[C]:
     """`pytree` for a `Conditioned`: its state passes through JAX's transforms with its fields."""
-    cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = brief_repr  # type: ignore[method-assign, assignment]
     fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
     static = [field.name for field in fields if field.metadata.get("static")]
     cls._arrays = tuple(field.name for field in fields if field.name not in static)

@@ -16,13 +16,13 @@ from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.precision import jit
-from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.pytrees import pytree, short_repr
 from fvgp_jax._base.tuning import MIXTURE_ENTRIES
 from fvgp_jax.data import inputs
 from fvgp_jax.mixture import integrals
 from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
 from fvgp_jax.mixture.integrals import NODES, Latent
-from fvgp_jax.mixture.scales import Scale
+from fvgp_jax.mixture.scales import Scale, describe
 
 # Quadrature: Gauss-Legendre between knots at these standard deviations from each component's mean.
 # Between two knots the density is smooth, and beyond the last lies 1e-15 of its mass.
@@ -111,6 +111,12 @@ class Mixture:
     lower: Array | float = -math.inf
     upper: Array | float = math.inf
     scale: Scale | None = None
+
+    def __repr__(self) -> str:
+        def details() -> str:
+            return f"{size_of(self.weights)}; {describe(self.scale, self.lower, self.upper)}"
+
+        return short_repr(self, self.weights, 3, details)
 
     def __getitem__(self, index: Any) -> Mixture:
         """The distributions at some of the locations."""
@@ -324,6 +330,12 @@ class Mixture:
         """Independent draws, (count, M). Their gradient lacks the weights' part: use `quantile`."""
         count = require_draws(count, self.weights.size // self.weights.shape[-1])
         return _sample(self, inputs.as_key(key), count)
+
+
+def size_of(weights: Array) -> str:
+    """For a repr: "shape (200,), 3 components"."""
+    *shape, count = weights.shape
+    return f"shape {tuple(shape)}, {count} component{'s' * (count != 1)}"
 
 
 def require_index(index: Any, weights: Array) -> None:

@@ -14,7 +14,7 @@ from fvgp_jax._base.limits import points_for, require_memory
 from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.progress import progress
-from fvgp_jax._base.pytrees import STATIC, take
+from fvgp_jax._base.pytrees import STATIC, short_repr, take
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
@@ -83,6 +83,14 @@ class MixtureFit(Conditioned):
     value_scale: Scale | None = None
     strays: Array | None = None
     shared: Shared | None = None
+
+    def __repr__(self) -> str:
+        def details() -> str:
+            p, count = self.centre.shape[-1], self.components
+            size = f"{np.sum(self.valid):,} stations, {count} component{'s' * (count != 1)}"
+            return f"{size}; {self.assumptions if p == 1 else f'{p} coordinates'}"
+
+        return short_repr(self, self.x, 2, details)
 
     @property
     def assumptions(self) -> str:

@@ -88,6 +88,13 @@ class Scale(NamedTuple):
         """Whether y is a multiple of the step, if there is one."""
         return self.floor(y) == self.ceil(y)
 
+    def recorded_as(self, y: Any, resolution: Any, lower: Any, upper: Any) -> tuple[Any, Any]:
+        """The values that are recorded as y: from the first to below the second."""
+        xp, count = namespace(self, y, resolution, lower, upper), self.nearest(y)
+        low = xp.where(y <= lower, -np.inf, xp.where(y >= upper, y, y - resolution / 2))
+        high = xp.where(y >= upper, np.inf, xp.where(y <= lower, y, y + resolution / 2))
+        return xp.where(self.step > 0, count, low), xp.where(self.step > 0, count + self.step, high)
+
     def latent_bin(self, low: Array, high: Array, lower: Any, upper: Any) -> tuple[Array, Array]:
         """The latent ends of the values from `low` to below `high`, given the hard limits.
 
@@ -103,8 +110,8 @@ class Scale(NamedTuple):
 
 def describe(scale: Scale | None, lower: Any, upper: Any, strays: Any = None) -> str:
     """In plain words, such as "positive, on a log scale well below 250; a point mass at 0"."""
-    if np.ndim(lower):
-        return "a scale for each member of the batch"
+    if any(np.ndim(number) for number in (lower, upper, *(scale or ()))):
+        return "each with its own limits and scale"
     origin, unit, bounded, step = map(float, Scale.of() if scale is None else scale)
     lower, upper, strays = float(lower), float(upper), float(strays or 0)
     log = f", on a log scale well below {unit:.3g}" if np.isfinite(origin) else ""

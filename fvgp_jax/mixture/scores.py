@@ -92,7 +92,8 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
         low, high = ends[:, 0].T, ends[:, -1].T
         y = middle(low, high)
         if cells is padded.points:
-            low, high = _rounding_bin(here, y, stations.resolution[0])
+            scale = here.scale or Scale.of(dtype=y.dtype)
+            low, high = scale.recorded_as(y, stations.resolution[0], here.lower, here.upper)
         log_below, log_mass = np.asarray(
             here._log_masses(np.stack([np.full_like(low, -np.inf), low]), np.stack([low, high]))
         )
@@ -101,15 +102,6 @@ def score_mixture(predicted: MixtureFit | Mixture | VectorMixture, stations: Sta
         pit = _pit(cells, below.T, np.exp(log_mass).T, size) / count[:, None]
         parts.append(Scores(-mean(cells, log_score), mean(cells, here.crps(y)), pit))
     return jax.tree.map(lambda *terms: sum(terms[1:], terms[0]), *parts)._replace(counts=count)
-
-
-def _rounding_bin(dist: Mixture, y: np.ndarray, step: Array) -> tuple[np.ndarray, np.ndarray]:
-    """The values that are recorded as y: from the first to below the second."""
-    scale = dist.scale or Scale.of(dtype=y.dtype)
-    low = np.where(y <= dist.lower, -np.inf, np.where(y >= dist.upper, y, y - step / 2))
-    high = np.where(y >= dist.upper, np.inf, np.where(y <= dist.lower, y, y + step / 2))
-    count = scale.nearest(y)
-    return np.where(scale.step > 0, count, low), np.where(scale.step > 0, count + scale.step, high)
 
 
 def _pit(cells: Cells, below: np.ndarray, mass: np.ndarray, size: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.padding import capacity, pad_rows
-from fvgp_jax._base.pytrees import STATIC, pytree, read_only
+from fvgp_jax._base.pytrees import STATIC, pytree, read_only, short_repr
 from fvgp_jax.data import inputs
 from fvgp_jax.data.levels import first_rows
 from fvgp_jax.data.schema import Schema, are_names, categories_of
@@ -170,6 +170,38 @@ class Stations:
             entries.append((edges[:-1, None], edges[1:, None], counts))
         return _from_lists(x, "histograms", entries, options)
 
+    @staticmethod
+    def join(members: Sequence[Stations], **options: Any) -> Stations:
+        """All the observations of several `Stations`. Equal locations become one station.
+
+        The scale is read again. Options that were given to a member still hold, unless they are
+        given here; None has one read again.
+        """
+        if isinstance(members, Stations) or not (members := list(members)):
+            raise TypeError("members must be a list of Stations, as in join([old, new]).")
+        if not all(isinstance(m, Stations) and m.x.ndim == 2 for m in members):
+            raise TypeError("Each member must be one Stations, and no stack.")
+        if is_traced(members):
+            raise TypeError("members is traced. Join Stations outside jit and vmap.")
+        members = _with_same_columns(on_host(members), "members")
+        parts = []
+        for m in members:
+            for cells in (c for c in (m.points, m.bins) if len(c.station)):
+                station, values, weights = cells.entries()
+                ends = (values, values) if cells is m.points else (values[:, :1], values[:, 1:])
+                parts.append((m.x[station], *ends, weights))
+        x, low, high, weights = (np.concatenate(a, dtype=float) for a in zip(*parts, strict=True))
+        options = _kept_options(members, options) | options
+        return _build(x, low, high, weights, members[0].schema, True, **options)
+
+    def __repr__(self) -> str:
+        def details() -> str:
+            count = np.sum(self.points.weights) + np.sum(self.bins.weights)
+            kind = self.assumptions if self.coordinates == 1 else f"{self.coordinates} coordinates"
+            return f"{np.sum(self.valid):,} stations, {count:,.0f} values; {kind}"
+
+        return short_repr(self, self.x, 2, details)
+
     @property
     def coordinates(self) -> int:
         """P, the number of coordinates of one value."""
@@ -201,12 +233,17 @@ class Stations:
         self = replace(on_host(self), given=())
         if self.treatment is None:
             return self
-        scale, dtype = self.scale or Scale.of(dtype=self.x.dtype), self.x.dtype
         points, bins = latent_cells(
-            self.points, self.bins, scale, self.treatment, self.resolution, self.lower, self.upper
+            self.points,
+            self.bins,
+            self.scale,
+            self.treatment,
+            self.resolution,
+            self.lower,
+            self.upper,
         )
         count = sum(c.total(c.weights.sum(axis=1), len(self.x)) for c in (points, bins))
-        far = np.asarray(np.inf, dtype)
+        far = np.asarray(np.inf, self.x.dtype)
         valid = self.valid & (count > 0)
         return Stations(
             self.x, valid, points, bins, self.treatment.resolution, -far, far, self.schema
@@ -256,15 +293,7 @@ class Stations:
     @staticmethod
     def padded_alike(members: Sequence[Stations]) -> list[Stations]:
         """Several sets of stations in arrays of the same shapes, for `stack`."""
-        first = members[0]
-        for i, member in enumerate(members):
-            if (member.x.shape[1], member.coordinates) != (first.x.shape[1], first.coordinates):
-                raise ValueError(
-                    f"datasets[{i}] has other columns of x or of the values than datasets[0]."
-                )
-        named = {f"datasets[{i}]": member for i, member in enumerate(members)}
-        schema = first.schema.including({n: m.schema for n, m in named.items()}, first.x.shape[1])
-        members = [m.continuing(schema, first.x, name) for name, m in named.items()]
+        members = _with_same_columns(members, "datasets")
         points = Cells.of_one_width([m.points for m in members])
         bins = Cells.of_one_width([m.bins for m in members])
         rows = (max(len(cells.station) for cells in each) for each in (points, bins))
@@ -297,6 +326,33 @@ class Stations:
             points=self.points.padded(point_rows),
             bins=self.bins.padded(bin_rows),
         )
+
+
+def _with_same_columns(members: Sequence[Stations], name: str) -> list[Stations]:
+    """The members with the first one's order of columns, and with the levels of all."""
+    first, named = members[0], {f"{name}[{i}]": member for i, member in enumerate(members)}
+    for label, member in named.items():
+        if (member.x.shape[1], member.coordinates) != (first.x.shape[1], first.coordinates):
+            raise ValueError(f"{label} has other columns of x or of the values than {name}[0].")
+    schema = first.schema.including({n: m.schema for n, m in named.items()}, first.x.shape[1])
+    return [member.continuing(schema, first.x, label) for label, member in named.items()]
+
+
+def _kept_options(members: Sequence[Stations], overridden: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given to any of the members."""
+    kept: dict[str, Any] = {"dtype": np.result_type(*(member.x for member in members))}
+    for member in members:
+        for name, text in member.given:
+            value = text or getattr(member, name)
+            if name == "resolution":
+                value = np.maximum(value, kept.get(name, 0))
+            elif name not in overridden and kept.get(name, value) != value:
+                raise ValueError(
+                    f"The members were given {name}={kept[name]} and {name}={value}. "
+                    f"Pass {name}= to join."
+                )
+            kept[name] = value
+    return kept
 
 
 def grid_masses(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -394,10 +450,14 @@ def _build(
     high: np.ndarray,
     weights: np.ndarray,
     schema: Schema,
+    merged: bool = False,
     /,
     **options: Any,
 ) -> Stations:
-    """From a long table of observations between `low` and `high`, (T, P), which may be equal."""
+    """From a long table of observations between `low` and `high`, (T, P), which may be equal.
+
+    `merged` says that the table comes from `Stations`, so that its weights are counts of rows.
+    """
     for name in options.keys() - set(_OPTIONS):
         raise TypeError(f"{name} is no option here. They are {', '.join(_OPTIONS)}.")
     dtype = inputs.require_precision(options.pop("dtype", None))
@@ -415,8 +475,10 @@ def _build(
             f"weights are all 0 at the station x = {x[empty[0]]}, which leaves it empty. "
             "Leave its rows out, or mask them with valid=."
         )
-    table = Observations(station, low, high, weights, np.ones(len(weights))).where(weights > 0)
-    table = table._replace(weights=as_counts(table.station, table.weights))
+    table = Observations(station, low, high, weights, weights).where(weights > 0)
+    if not merged:
+        counts = as_counts(table.station, table.weights)
+        table = table._replace(weights=counts, rows=np.ones(len(counts)))
     reading = read_values(table, x, categories_of(schema.columns), **options)
     resolution, lower, upper, scale, treatment = jax.tree.map(lambda a: np.array(a, dtype), reading)
     points, bins = table.where(table.exact), table.where(~table.exact)

@@ -9,10 +9,16 @@ from jax.scipy.special import logsumexp
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.precision import jit
-from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax._base.pytrees import STATIC, pytree, short_repr
 from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import is_table
-from fvgp_jax.mixture.distribution import Mixture, choose_components, require_draws, require_index
+from fvgp_jax.mixture.distribution import (
+    Mixture,
+    choose_components,
+    require_draws,
+    require_index,
+    size_of,
+)
 
 
 @pytree
@@ -32,6 +38,13 @@ class VectorMixture:
     component_covariances: Array
     component_uncertainty: Array | None = None
     names: tuple[Any, ...] = field(default=(), metadata=STATIC)
+
+    def __repr__(self) -> str:
+        def details() -> str:
+            coordinates = list(self.names) or self.component_means.shape[-1]
+            return f"{size_of(self.weights)}; coordinates: {coordinates}"
+
+        return short_repr(self, self.weights, 3, details)
 
     def __getitem__(self, index: Any) -> VectorMixture:
         """The distributions at some of the locations."""

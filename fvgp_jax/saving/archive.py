@@ -23,7 +23,7 @@ _INFLATION, _ANY_FILE = 100, 2**26
 
 
 def save(path: str | os.PathLike[str], value: Any) -> None:
-    """Write a `Posterior`, `Fit`, `Samples`, `MixtureFit`, `Mixture`, `GP`, `fvGP` or `GGMP`.
+    """Write a `Posterior`, `Fit`, `Samples`, `Stations`, `MixtureFit`, `Mixture` or a GP class.
 
     Dicts and lists of these, of arrays and of numbers work too. Functions of your own are not
     written: `load` asks for them again. The file at `path` is replaced whole or not at all, and

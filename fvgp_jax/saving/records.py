@@ -18,10 +18,12 @@ from fvgp_jax.gp import GP, fvGP
 from fvgp_jax.inference import Posterior
 from fvgp_jax.inference.conditioned import Conditioned
 from fvgp_jax.kernels.base import BaseKernel, Formula
-from fvgp_jax.mixture import Mixture, MixtureFit, VectorMixture
+from fvgp_jax.mixture import Mixture, MixtureFit, Stations, VectorMixture
 from fvgp_jax.mixture.basis import Basis, Weights
+from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
 from fvgp_jax.mixture.fields import Field
+from fvgp_jax.mixture.latent import Treatment
 from fvgp_jax.mixture.location import Location
 from fvgp_jax.mixture.scales import Scale
 from fvgp_jax.mixture.shared import Shared
@@ -140,6 +142,13 @@ RECORDS = {
     "Posterior": _conditioned(
         Posterior, "model params data prior_spread planned_at", posterior_readings
     ),
+    "Stations": _plain(
+        Stations,
+        "x valid points bins resolution lower upper schema scale treatment given",
+        lambda **fields: read_only(Stations(**fields)),
+    ),
+    "Cells": _plain(Cells, "station values weights"),
+    "Treatment": _plain(Treatment, "least most coarse resolution"),
     "Scale": _plain(Scale, "origin unit bounded step"),
     "Shared": _plain(Shared, "coordinates anchors basis weights location"),
     "Coordinates": _plain(Coordinates, "categories knots heights codes"),
