@@ -18,6 +18,7 @@ _STRAY_SHARE = 2e-3  # one value, and this share of the others, may be strays
 # outermost values. The largest value of a Cauchy sample passes the second test 3% of the time.
 _GAP_IN_RANGES, _GAP_IN_TAILS, _TAIL = 2, 30, 10
 _ABRUPT = 20  # values end abruptly if at most one in so many of those expected lies beyond
+_OUTVOTED = 200  # values against which a single one never counts, however near it lies
 _EXPECTED = 10  # values that the next count would have had, for its absence to mean a limit
 _MOST_PER_ROW = 4  # values that one row is evidence of there, since weights may be a survey's
 _MOST_LEVELS = 21  # of a rating
@@ -135,7 +136,8 @@ def ends_abruptly_at(tally: Tally, bound: float) -> bool:
         return not beyond.any()
     rest = tally.where(~beyond)
     edge = rest.quantile(_ABRUPT * weight / rest.total) - rest.values[0]
-    return bool(rest.values[0] - tally.values[beyond][-1] > 2 * edge)
+    lone = weight <= 1 and rest.total >= _OUTVOTED
+    return bool(lone or rest.values[0] - tally.values[beyond][-1] > edge)
 
 
 def pile(tally: Tally) -> float:

@@ -71,11 +71,6 @@ def read_values(
     if np.isinf(floor) and not count:
         return _unwarped(step, lower, upper, np.array([least]), np.array([most]))
 
-    exact = exact.between(least, most)
-    if not count and given[0] is None and lower in exact.values:  # a lone zero is no point mass
-        above = exact.values[exact.values > lower]
-        if above.size and ends_abruptly_at(exact, above[0]):
-            least = (lower + above[0]) / 2
     treatment = Treatment(np.array([least]), np.array([most]), np.array(np.inf), step)
     strays = treatment.is_stray(table.low[..., None], Scale.of(step=count))[:, 0]
     table, step = table.where(~(strays & table.exact)), np.array([count]) if count else step

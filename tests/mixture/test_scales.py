@@ -1,0 +1,216 @@
+"""Reading a scale from the values, and a `Mixture` that answers on it."""
+
+import re
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from oracles import assert_close, differences, flat
+from scipy import integrate, special, stats
+
+import fvgp_jax as fv
+from fvgp_jax.mixture.scales import Scale
+
+RNG = np.random.default_rng(0)
+X = np.arange(3000) % 30
+NORMAL = RNG.normal(size=3000)
+VALUES = {
+    "temperature": (25 + 5 * NORMAL.clip(-3.6, 3.6), "real numbers"),
+    "output": (420 + 75 * RNG.beta(2, 4, 3000), "real numbers"),
+    "rounded": (np.round(9 * NORMAL), "real numbers"),
+    "heavy": (RNG.standard_t(2, 3000), "real numbers"),
+    "wage": (np.exp(6 + 0.7 * NORMAL).round(2), r"positive, on a log scale well below \S+"),
+    "rain": (np.exp(NORMAL) * (X % 2), "positive, on a log .*; a point mass at 0"),
+    "share": (RNG.beta(2, 3, 3000), "shares from 0 to 1, on a logit scale"),
+    "percent": ((80 + 20 * NORMAL).clip(0, 100), "shares from 0 to 100.*; a point mass at 100"),
+    "poisson": (RNG.poisson(1, 3000), "whole numbers from 0, on a log .*"),
+    "rare": (RNG.choice(4, 3000, p=[0.86, 0.11, 0.025, 0.005]), "whole numbers from 0, on a .*"),
+    "rating": (np.round(5.2 + 1.8 * NORMAL).clip(1, 6), "whole numbers from 1 up to 6"),
+    "stars": (np.round(6 + 3 * NORMAL).clip(1, 10) / 2, r"multiples of 0\.5 from 0\.5 up to 5"),
+    "births": (RNG.poisson(9000, 3000), "whole numbers from 0"),
+}
+
+
+def read(values, **options):
+    return fv.Stations.from_samples(X[: len(values)], values, **options)
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_the_scale_is_read_from_the_values(name):
+    values, words = VALUES[name]
+    assert re.fullmatch(words, read(values).assumptions)
+    assert read(values, scale="real").scale is None
+
+
+@pytest.mark.parametrize(
+    "name, odd",
+    [
+        *((name, -999) for name in VALUES if name != "heavy"),
+        *[("wage", -5), ("rain", -0.5), ("share", 1.3), ("temperature", 9999)],
+        *[("poisson", 2.5), ("poisson", -1), ("rating", 7), ("rating", 0), ("stars", 2.2)],
+    ],
+)
+def test_one_odd_value_flips_nothing(name, odd):
+    values = VALUES[name][0]
+    clean, spoiled = read(values), read(np.r_[odd, values[1:]])
+    assert spoiled.assumptions.endswith("; 1 stray value set aside") and clean.strays == 0
+    assert (spoiled.lower, spoiled.upper) == (clean.lower, clean.upper)
+    assert (spoiled.scale and spoiled.scale.step) == (clean.scale and clean.scale.step)
+    assert spoiled.latent().moments().count.sum() == pytest.approx(2999)
+
+
+def test_a_warp_follows_the_spread_and_the_units():
+    x = RNG.uniform(size=3000)
+    level = np.exp(4 * x)
+    relative, absolute = level * np.exp(0.1 * NORMAL), level + 0.2 * NORMAL
+    assert fv.Stations.from_samples(x, relative).scale.unit > relative.max()
+    assert fv.Stations.from_samples(x, absolute).scale.unit < 2
+    rain = VALUES["rain"][0]
+    assert_close(flat(read(1e-6 * rain).latent().points), flat(read(rain).latent().points))
+
+
+@pytest.mark.parametrize("name", ["rain", "poisson", "births", "temperature"])
+def test_latent_stations_are_the_same_under_vmap(name):
+    members = [read(np.r_[-999, VALUES[name][0][1:]]), read(np.round(VALUES["wage"][0][:40], -1))]
+    batched = jax.jit(jax.vmap(lambda s: s.latent().moments()))(fv.stack(members))
+    for i, member in enumerate(members):
+        assert_close(flat([part[i] for part in batched]), flat(member.latent().moments()))
+
+
+def test_a_table_of_single_values_is_not_padded():
+    stations = fv.Stations.from_samples(np.arange(3000), np.r_[-999, NORMAL[1:]])
+    assert stations.points.weights.size == 3000
+    assert stations.latent().valid.tolist() == [False] + [True] * 2999
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"scale": "log"}, "scale must be one of"),
+        ({"scale": "positive"}, "beyond the limits"),
+        ({"scale": "count"}, "multiples of a step"),
+        ({"scale": "share", "upper": np.inf}, "finite limits"),
+        ({"censored": X}, "True or False"),
+        ({"censored": X >= 0}, "Every value is censored"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        read(NORMAL, **options)
+
+
+def test_joined_stations_equal_those_of_the_whole_table(tmp_path):
+    x = pd.DataFrame({"hour": X % 5, "town": np.array(["Ely", "Rye", "Ayr"])[X % 3]})
+    values, censored = VALUES["poisson"][0], NORMAL > 2
+
+    def build(rows, columns=("hour", "town"), **options):
+        table = x[rows][list(columns)]
+        return fv.Stations.from_samples(table, values[rows], censored=censored[rows], **options)
+
+    first, rest = slice(10), slice(10, None)
+    fv.save(tmp_path / "rest.npz", build(rest, ("town", "hour")))
+    joined = fv.Stations.join([build(first), fv.load(tmp_path / "rest.npz")])
+    assert build(first).scale is None and repr(joined) == repr(build(slice(None)))
+    assert repr(joined).startswith("Stations(15 stations, 3,000 values; whole numbers from 0")
+    assert_close(np.sort(joined.moments().mean.T), np.sort(build(slice(None)).moments().mean.T))
+    assert fv.Stations.join([build(first, upper=50), build(rest)]).upper == 50
+    with pytest.raises(ValueError, match="Pass upper= to join"):
+        fv.Stations.join([build(first, upper=50), build(rest, upper=60)])
+
+
+W, MEANS = np.array([[0.3, 0.7], [0.95, 0.05]]), np.array([[-3.0, -0.5], [-1.0, 0.5]])
+STDS = np.array([[1.5, 0.3], [0.05, 2.0]])
+
+
+def softplus_inverse(origin, unit):
+    return lambda y: np.log(np.expm1((y - origin) / unit))
+
+
+def on(scale, lower, upper=np.inf):
+    return fv.Mixture(W, MEANS, STDS**2, STDS**2 / 4, lower, upper, scale)
+
+
+def latent_cdf(z):
+    return (W * stats.norm.cdf(np.asarray(z)[..., None], MEANS, STDS)).sum(axis=-1)
+
+
+def integral(f, a, b):
+    points = np.geomspace(1e-4, 0.9, 12) * (b - a) + a
+    return integrate.quad_vec(f, a, b, epsabs=1e-9, points=points)[0]
+
+
+@pytest.mark.parametrize(
+    "dist, to_latent",
+    [
+        (on(Scale.of(0, 2), 0.0), softplus_inverse(0, 2)),
+        (on(Scale.of(-0.1, 2), 0.0, 3.0), softplus_inverse(-0.1, 2)),
+        (on(Scale.of(0, 1.2, bounded=True), 0.0, 1.0), lambda y: special.logit(y / 1.2)),
+    ],
+)
+def test_a_warped_mixture_matches_scipy(dist, to_latent):
+    def cdf(y):
+        return latent_cdf(to_latent(np.asarray(y)))
+
+    y, top = np.array([[0.05], [0.5], [0.9]]), min(dist.upper, 50)
+    assert_close(dist.cdf(y), cdf(y))
+    assert_close(dist.sf(y), 1 - cdf(y))
+    assert_close(dist.pdf(y), (cdf(y + 1e-6) - cdf(y - 1e-6)) / 2e-6, 1e-6)
+    assert_close(dist.pmf([[0], [0.5], [top]]), [cdf(1e-200), [0, 0], 1 - cdf(top)])
+    assert_close(cdf(dist.quantiles([0.4, 0.8])), [[0.4, 0.4], [0.8, 0.8]])
+    mean = integral(lambda t: 1 - cdf(t), 0, top)
+    assert_close(dist.mean, mean, 1e-5)
+    assert_close(dist.std**2, integral(lambda t: 2 * t * (1 - cdf(t)), 0, top) - mean**2, 1e-4)
+    below = integral(lambda t: cdf(t) ** 2, 0, 0.6)
+    above = integral(lambda t: (1 - cdf(t)) ** 2, 0.6, top)
+    assert_close(dist.crps(0.6), below + above, 1e-4)
+    assert_close(dist.crps(-1), dist.crps(0) + 1)
+    assert (dist.log_prob(-0.01) == -np.inf).all() and (dist.uncertainty > 0).all()
+
+
+@pytest.mark.parametrize("unit, step", [(4, 1), (3000, 1), (1, 0.1)])
+def test_counts_match_sums_over_their_values(unit, step):
+    dist = on(Scale.of(-step / 2, unit, step=step), 0.0)
+    k = np.arange(20 * unit / step)[:, None] * step
+    cdf = latent_cdf(softplus_inverse(-step / 2, unit)(k + step / 2))
+    pmf, y = np.diff(cdf, axis=0, prepend=0), np.round(k[:3], 1)
+    assert_close(dist.pmf(y), pmf[:3])
+    assert_close(dist.pdf(y + 0.3 * step), pmf[:3] / step)
+    assert_close([dist.cdf(y), dist.cdf(y + 0.99 * step)], [cdf[:3]] * 2)
+    assert not dist.pmf(y + 0.3 * step).any() and not dist.cdf(y - 2.01 * step).any()
+    assert_close(dist.interval(0.8), [k[(cdf >= q).argmax(axis=0), 0] for q in (0.1, 0.9)])
+    mean = (k * pmf).sum(axis=0)
+    assert_close(dist.mean, mean, 1e-5)
+    assert_close(dist.variance, ((k - mean) ** 2 * pmf).sum(axis=0), 1e-4)
+    pairs = step * (cdf * (1 - cdf)).sum(axis=0)
+    for at in (0, 0.5 * unit, 0.5 * unit + 0.3 * step):
+        assert_close(dist.crps(at), (np.abs(k - at) * pmf).sum(axis=0) - pairs, 1e-4)
+    values = k[[0, 3, 3, 7], 0]
+    expected = stats.wasserstein_distance(k[:, 0], values, pmf[:, 0])
+    assert fv.wasserstein(dist[0], values) == pytest.approx(expected, rel=1e-4)
+    shares = pmf[0, 0], pmf[1:4, 0].sum()
+    expected = 0.25 * np.log(0.25 / shares[0]) + 0.75 * np.log(0.75 / shares[1])
+    assert fv.histogram_kl(dist[0], [1, 3], k[[0, 1, 3], 0]) == pytest.approx(expected)
+
+
+def test_draws_of_counts_are_whole_and_calibrated():
+    dist = on(Scale.of(-0.5, 4, step=1), 0.0)
+    draws = np.asarray(dist.sample(jax.random.key(0), 20_000))
+    assert (draws == draws.round()).all() and draws.min() == 0
+    scores = fv.score_mixture(dist, fv.Stations.from_groups([0, 1], [draws[:, 0], draws[:9000, 1]]))
+    np.testing.assert_allclose(scores.pit, np.tile(np.linspace(0, 1, 201), (2, 1)), atol=0.012)
+    assert scores.counts.tolist() == [20_000, 9000]
+    losses = -np.asarray(dist.log_prob(draws))
+    assert_close(scores.mean().log_loss, np.r_[losses[:, 0], losses[:9000, 1]].mean())
+    assert_close(
+        scores.mean("station").log_loss, (losses[:, 0].mean() + losses[:9000, 1].mean()) / 2
+    )
+
+
+def test_answers_on_a_warped_scale_are_differentiable():
+    @jax.jit
+    def summary(means):
+        dist = fv.Mixture(W, means, STDS**2, None, 0.0, np.inf, Scale.of(0, 2))
+        return (dist.mean + dist.crps(0.4) + dist.median + dist.log_prob(0.4) + dist.sf(0)).sum()
+
+    assert_close(jax.grad(summary)(MEANS).ravel(), differences(summary, MEANS), 1e-3)
