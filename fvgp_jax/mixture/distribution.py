@@ -192,6 +192,9 @@ class Mixture:
     def _standard(self, y: Array | float) -> Array:
         return _standard(y, self.component_means, self.component_variances)
 
+    def _tail(self, z: Array, side: Array | int) -> Array:
+        return integrals.tail(self.weights, self.component_means, self.component_variances, z, side)
+
     def _log_mix(self, log_terms: Array) -> Array:
         return logsumexp(log_terms, b=self.weights, axis=-1)
 
@@ -292,17 +295,16 @@ class Mixture:
         tail = jnp.where(tail > 0, tail, 0.5)
 
         def excess(y: Array) -> Array:
-            return side * (self._log_mix(log_ndtr(side * self._standard(y))) - jnp.log(tail))
+            return side * (self._tail(y, -side) - tail)
 
         def bisect(excess: Callable[[Array], Array], _: Array) -> Array:
-            def halve(_: int, ends: jax.Array) -> jax.Array:
-                middle = ends.mean()
-                return ends.at[(excess(middle) >= 0).astype(int)].set(middle)
+            def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+                middle = (ends[0] + ends[1]) / 2
+                past = excess(middle) >= 0
+                return jnp.where(past, ends[0], middle), jnp.where(past, middle, ends[1])
 
             own = self.component_means + jnp.sqrt(self.component_variances) * side * ndtri(tail)
-            return jax.lax.fori_loop(
-                0, _BISECTIONS, halve, jnp.stack([own.min(), own.max()])
-            ).mean()
+            return jax.lax.fori_loop(0, _BISECTIONS, halve, (own.min(), own.max()))[1]
 
         y = jax.lax.custom_root(excess, tail, bisect, lambda line, t: t / line(jnp.ones_like(t)))
         ends = jnp.where(q == 0, -jnp.inf, jnp.where(q == 1, jnp.inf, jnp.nan))
@@ -385,7 +387,7 @@ def knots(means: Array, variances: Array) -> Array:
 
 def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Array) -> Array:
     y, step = quadrature(jnp.minimum(jnp.sort(knots(means, variances)), limit))
-    cdf = ndtr(_standard(y[:, None], means[None], variances[None])) @ weights
+    cdf = integrals.tail(weights, means, variances, y, -1)
     return step @ cdf**2 + jnp.maximum(limit - knots(means, variances).max(), 0)
 
 

@@ -22,6 +22,14 @@ _KNOTS, _BENDS = (-7, -3, 0, 3, 6, 10), (-8, -3, 0, 3, 8)
 _MOST_STEPS = 256  # a sum over more steps is taken as an integral, which it equals to 1e-5
 
 
+def tail(weights: Array, means: Array, variances: Array, z: Array, side: Array | int) -> Array:
+    """Of a Gaussian mixture, (K,), the mass above z of any shape; or with side -1, below it."""
+    # With the components on the leading axis, this runs three times as fast on a CPU.
+    weights, means, variances = (a.reshape(-1, *[1] * z.ndim) for a in (weights, means, variances))
+    distance = jnp.broadcast_to(side, z.shape)[None] * (z[None] - means)
+    return (weights * erfc(distance * jax.lax.rsqrt(2 * variances))).sum(axis=0) / 2
+
+
 class Latent(NamedTuple):
     """A Gaussian mixture, (K,), and what turns its draws into values."""
 
@@ -33,10 +41,7 @@ class Latent(NamedTuple):
     scale: Scale
 
     def tail(self, z: Array, side: Array | int = 1) -> Array:
-        """P(latent > z), or with side -1 P(latent < z), for z of any shape."""
-        with jax.numpy_rank_promotion("allow"):
-            reduced = (z[..., None] - self.means) * jax.lax.rsqrt(2 * self.variances)
-            return (self.weights * erfc(jnp.asarray(side)[..., None] * reduced)).sum(axis=-1) / 2
+        return tail(self.weights, self.means, self.variances, z, side)
 
     def edges(self, z: Array) -> tuple[Array, Array]:
         """Latent points moved to possible values: as latent points, and as those values."""
@@ -104,17 +109,13 @@ def crps(latent: Latent, y: Array) -> Array:
     nodes, weights = latent.rule(z, values)
     above = latent.tail(nodes)
     inside = jnp.clip(y, values[0], values[-1])
-    whole = values[1:] <= scale.floor(inside)
+    last = jnp.maximum(scale.floor(inside), values[0])
+    whole = values[1:] <= last
     # The rest: from the last edge below y to the possible value below it, and on to y.
-    begin = whole.sum()
-    last = jnp.clip(scale.floor(inside), values[0], values[-1])
-    end = jnp.clip(scale.to_latent(last), z[0], z[-1])
-    part, widths = latent.rule(jnp.stack([z[begin], end]), jnp.stack([values[begin], last]))
-    beyond = jnp.clip(scale.to_latent(last + scale.step / 2), z[0] - 1e4, z[-1] + 1e4)
-    return (
-        (weights * above**2).sum()
-        + jnp.where(whole, (weights * (1 - 2 * above)).sum(axis=1), 0).sum()
-        + (widths * (1 - 2 * latent.tail(part))).sum()
-        + (inside - last) * (1 - 2 * latent.tail(beyond))
-        + jnp.abs(y - inside)
-    )
+    begin, ends = whole.sum(), scale.to_latent(jnp.stack([last, last + scale.step / 2]))
+    ends = jnp.where(jnp.isinf(ends), jnp.clip(ends, z[0], z[-1]), ends)
+    part, widths = latent.rule(jnp.stack([z[begin], ends[0]]), jnp.stack([values[begin], last]))
+    part, widths = jnp.append(part, ends[1]), jnp.append(widths, inside - last)
+    below = jnp.where(whole[:, None], 1 - 2 * above, 0)
+    rest = (widths * (1 - 2 * latent.tail(part))).sum()
+    return (weights * (above**2 + below)).sum() + rest + jnp.abs(y - inside)

@@ -39,35 +39,31 @@ class Scale(NamedTuple):
         """From plain numbers. The default leaves values as they are."""
         return Scale(*(np.asarray(number, dtype) for number in (origin, unit, bounded, step)))
 
-    def _relative(self, y: Array) -> tuple[Array, Array, Array]:
-        """Whether there is a warp; (y - origin) / unit, or 1/2 out of range; whether in range."""
-        xp = namespace(self, y)
-        warped = xp.isfinite(self.origin)
-        u = (xp.where(xp.isinf(y), 0, y) - xp.where(warped, self.origin, 0)) / self.unit
-        outside = (u <= 0) | ((u >= 1) & (self.bounded > 0)) | xp.isinf(y)
-        return warped, xp.where(outside, 0.5, u), ~outside
-
     def to_latent(self, y: Any) -> Any:
         """z for a value y; infinite beyond the range of the warp."""
-        xp, (warped, u, inside) = namespace(self, y), self._relative(y)
-        share = xp.where(self.bounded > 0, u, 0.5)
-        z = xp.where(self.bounded > 0, xp.log(share / (1 - share)), u + xp.log(-xp.expm1(-u)))
+        xp, warped, bounded = namespace(self, y), self.origin > -np.inf, self.bounded > 0
+        u = (xp.where(xp.isinf(y), 0, y) - xp.where(warped, self.origin, 0)) / self.unit
+        outside = (u <= 0) | ((u >= 1) & bounded) | xp.isinf(y)
+        u = xp.where(outside, 0.5, u)
+        odds = xp.where(bounded, u, -xp.expm1(-u)) / xp.where(bounded, 1 - u, 1)
+        z = xp.log(odds) + xp.where(bounded, 0, u)
         beyond = xp.where(y > self.origin + self.unit / 2, np.inf, -np.inf).astype(z.dtype)
-        return xp.where(warped, xp.where(inside, z, beyond), y)
+        return xp.where(warped, xp.where(outside, beyond, z), y)
 
     def from_latent(self, z: Any) -> Any:
         """The value for z, not yet rounded."""
-        xp = namespace(self, z)
-        warped = xp.isfinite(self.origin)
-        softplus = xp.logaddexp(0, z)
-        u = xp.where(self.bounded > 0, -xp.expm1(-softplus), softplus)
+        xp, warped = namespace(self, z), self.origin > -np.inf
+        small = xp.exp(xp.where(z > 0, -z, z))
+        softplus = xp.where(z > 0, z, 0) + xp.log1p(small)
+        u = xp.where(self.bounded > 0, xp.where(z > 0, 1, small) / (1 + small), softplus)
         return xp.where(warped, xp.where(warped, self.origin, 0) + self.unit * u, z)
 
     def slope(self, z: Any) -> Any:
         """The derivative of `from_latent`."""
         xp = namespace(self, z)
-        log_slope = -xp.logaddexp(0, -z) - xp.where(self.bounded > 0, xp.logaddexp(0, z), 0)
-        return xp.where(xp.isfinite(self.origin), self.unit * xp.exp(log_slope), 1)
+        small = xp.exp(xp.where(z > 0, -z, z))
+        slope = xp.where(self.bounded > 0, small / (1 + small), xp.where(z > 0, 1, small))
+        return xp.where(self.origin > -np.inf, self.unit * slope / (1 + small), 1)
 
     def floor(self, y: Any) -> Any:
         """The largest possible value up to y."""
