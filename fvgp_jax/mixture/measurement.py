@@ -13,7 +13,9 @@ FEWEST_VALUES = 20  # from which a scale or a stray can be told
 # this many Poisson standard deviations; and if it holds this share of all values.
 _PILE_FACTOR, _PILE_SIGMAS, _PILE_SHARE = 3, 5, 1e-3
 _FEWEST = 5  # distinct values, and ties at the extreme, from which a pile can be told
-_STRAY_SHARE = 2e-3  # one value, and this share of the others, may be strays
+# Strays may make up this share of the values, and one row more if its share is no larger than this.
+_STRAY_SHARE, _ROW_SHARE = 2e-3, 0.01
+_MISSING = 10 ** np.arange(2, 10) - 1  # ±99, ±999, ...: far out, strays however many they are
 # A stray lies beyond the rest by so many times their range, and so many times the span of their ten
 # outermost values. The largest value of a Cauchy sample passes the second test 3% of the time.
 _GAP_IN_RANGES, _GAP_IN_TAILS, _TAIL = 2, 30, 10
@@ -65,7 +67,9 @@ class Tally(NamedTuple):
     @staticmethod
     def of(values: Any, weights: Any, rows: Any, *, strays: bool = False) -> Tally:
         distinct, which = np.unique(values, return_inverse=True)
-        most = 1 + _STRAY_SHARE * weights.sum() if strays and weights.sum() >= FEWEST_VALUES else 0
+        total, most = weights.sum(), 0
+        if strays and total >= FEWEST_VALUES:
+            most = _STRAY_SHARE * total + max(1, min((weights / rows).max(), _ROW_SHARE * total))
         return Tally(distinct, np.bincount(which, weights), np.bincount(which, rows), most)
 
     def including(self, table: Observations) -> Tally:
@@ -118,9 +122,10 @@ def without_far_strays(tally: Tally) -> tuple[float, float]:
 
 def _above_gap(tally: Tally) -> float:
     values, few = tally.values, tally.most_strays
+    weights = tally.weights * ~(np.isin(np.abs(values), _MISSING) & (few > 0))
     # The rest would start at `first`, and would end before any strays on the other side.
-    last = len(values) - 1 - np.searchsorted(np.cumsum(tally.weights[::-1]), few, "right")
-    first = 1 + np.flatnonzero(np.cumsum(tally.weights) <= few)
+    last = len(values) - 1 - np.searchsorted(np.cumsum(weights[::-1]), few, "right")
+    first = 1 + np.flatnonzero(np.cumsum(weights) <= few)
     first = first[first < last]
     gap, tail = values[first] - values[first - 1], values[np.minimum(first + _TAIL, last)]
     far = gap > _GAP_IN_RANGES * (values[last:][:1] - values[first])

@@ -136,7 +136,7 @@ def _limits(
         lower = edge(exact)
         lower = -np.inf if (bins.low < lower).any() else lower
         if step and np.isinf(lower) and ends_abruptly_at(exact, 0):
-            rating = np.isfinite(upper) and exact.between(1, 1).total >= _FEWEST_LOWEST
+            rating = 1 < upper < np.inf and exact.between(1, 1).total >= _FEWEST_LOWEST
             lower = 1 if rating and ends_abruptly_at(exact, 1) else 0
     counts = Scale.of(step=step)
     lower, upper = (  # on possible values, and bit for bit as given if they are

@@ -70,9 +70,16 @@ def test_a_warp_follows_the_spread_and_the_units():
     assert_close(flat(read(1e-6 * rain).latent().points), flat(read(rain).latent().points))
 
 
-@pytest.mark.parametrize("name", ["rain", "poisson", "births", "temperature"])
-def test_latent_stations_are_the_same_under_vmap(name):
-    members = [read(np.r_[-999, VALUES[name][0][1:]]), read(np.round(VALUES["wage"][0][:40], -1))]
+def test_codes_for_missing_values_are_strays_however_many():
+    assert read(np.where(X == 3, -999, NORMAL)).strays == 100
+    assert read(np.where(X == 3, 0, 900 + NORMAL)).assumptions == "real numbers; a point mass at 0"
+    assert read(np.c_[np.r_[500, NORMAL[1:]], NORMAL**2]).latent().moments().count.sum() == 2999
+    assert read(np.r_[0, np.ones(299)]).assumptions == "whole numbers from 0 up to 1"
+
+
+def test_latent_stations_are_the_same_under_vmap():
+    members = [read(np.r_[-999, VALUES[name][0][1:]]) for name in ("poisson", "births", "output")]
+    members += [read(VALUES["rain"][0].round(1)), read(NORMAL[:40], censored=NORMAL[:40] > 1)]
     batched = jax.jit(jax.vmap(lambda s: s.latent().moments()))(fv.stack(members))
     for i, member in enumerate(members):
         assert_close(flat([part[i] for part in batched]), flat(member.latent().moments()))
@@ -132,7 +139,7 @@ def on(scale, lower, upper=np.inf):
 
 
 def latent_cdf(z):
-    return (W * stats.norm.cdf(np.asarray(z)[..., None], MEANS, STDS)).sum(axis=-1)
+    return (W * special.ndtr((np.asarray(z)[..., None] - MEANS) / STDS)).sum(axis=-1)
 
 
 def integral(f, a, b):
@@ -214,3 +221,59 @@ def test_answers_on_a_warped_scale_are_differentiable():
         return (dist.mean + dist.crps(0.4) + dist.median + dist.log_prob(0.4) + dist.sf(0)).sum()
 
     assert_close(jax.grad(summary)(MEANS).ravel(), differences(summary, MEANS), 1e-3)
+
+
+AT = np.linspace(0, 1, 30)
+
+
+def fitted_to(values, components=3, **options):
+    """Values, (T, 30), to the fit's prediction at the stations."""
+    stations = fv.Stations.from_samples(np.resize(AT, values.size), values.ravel(), **options)
+    return fv.predict_mixture(fv.fit_mixture(stations, components), AT)
+
+
+def test_a_fit_to_counts_puts_its_mass_on_them(tmp_path):
+    truth, k = stats.poisson(np.exp(2 * AT - 1)), np.arange(25)[:, None]
+    dist = fitted_to(truth.rvs((160, 30), np.random.default_rng(0)))
+    fv.save(tmp_path / "counts.npz", dist)
+    pmf = fv.load(tmp_path / "counts.npz").pmf(k)
+    assert_close(pmf.sum(axis=0), np.ones(30), 1e-4)
+    assert stats.entropy(truth.pmf(k), pmf).mean() < 0.005
+    assert repr(dist).startswith("Mixture(shape (30,), 3 components; whole numbers from 0")
+
+
+def test_a_fit_to_rounded_rain_has_its_tail_and_no_spike():
+    rng, amount = np.random.default_rng(0), stats.genpareto(0.15, scale=6)
+    rain = np.round(amount.rvs((600, 30), rng) * (rng.uniform(size=(600, 30)) < 0.5))
+    rain[:20] = 1  # traces, all recorded as one step
+    dist = fitted_to(rain / 4)
+    assert 1 / 2 < np.mean(dist.sf(80 / 4)) / (amount.sf(80) / 2) < 2
+    density = np.asarray(dist.pdf(np.linspace(0.01, 1.5 / 4, 25)[:, None]))
+    assert density.max() < 3 * density.mean()
+
+
+def test_a_fit_to_heaped_wages_is_positive_and_has_no_spike():
+    rng, truth = np.random.default_rng(0), stats.lognorm(0.7, scale=300 * 2**AT)
+    wages = truth.rvs((160, 30), rng)
+    wages[::2] = np.maximum(wages[::2].round(-2), 100)
+    wages[0, 0], grid = -5, np.arange(100, 2600, 100)[:, None]
+    dist = fitted_to(wages)
+    assert not dist.cdf(0 * grid).any() and (dist.pdf(grid) < 2 * truth.pdf(grid).max()).all()
+    assert np.abs(dist.cdf(grid + 50) - truth.cdf(grid + 50)).max() < 0.04
+
+
+def test_a_fit_to_censored_times_goes_on_beyond_them():
+    rng, truth = np.random.default_rng(0), stats.lognorm(1.8, scale=120)
+    times, end = truth.rvs((50, 30), rng), rng.uniform(70, 81, (50, 30))
+    dist = fitted_to(np.minimum(times, end), censored=(times > end).ravel())
+    assert np.mean(dist.sf(60)) == pytest.approx(truth.sf(60), abs=0.03)
+    assert np.mean(dist.sf(120)) == pytest.approx(0.5, abs=0.12)
+
+
+def test_a_stray_leaves_two_modes_apart():
+    rng = np.random.default_rng(0)
+    train, test = rng.normal(rng.choice([-2, 2], (2, 160, 30)) + AT[None, None], 0.35)
+    train[0, 0] = -999
+    assert (
+        -np.mean(fitted_to(train).log_prob(test)) < np.log(2) + stats.norm.entropy(0, 0.35) + 0.03
+    )
