@@ -16,13 +16,13 @@ from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.precision import jit
-from fvgp_jax._base.pytrees import pytree
+from fvgp_jax._base.pytrees import pytree, short_repr
 from fvgp_jax._base.tuning import MIXTURE_ENTRIES
 from fvgp_jax.data import inputs
 from fvgp_jax.mixture import integrals
 from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
 from fvgp_jax.mixture.integrals import NODES, Latent
-from fvgp_jax.mixture.scales import Scale
+from fvgp_jax.mixture.scales import Scale, describe
 
 # Quadrature: Gauss-Legendre between knots at these standard deviations from each component's mean.
 # Between two knots the density is smooth, and beyond the last lies 1e-15 of its mass.
@@ -112,6 +112,12 @@ class Mixture:
     upper: Array | float = math.inf
     scale: Scale | None = None
 
+    def __repr__(self) -> str:
+        def details() -> str:
+            return f"{size_of(self.weights)}; {describe(self.scale, self.lower, self.upper)}"
+
+        return short_repr(self, self.weights, 3, details)
+
     def __getitem__(self, index: Any) -> Mixture:
         """The distributions at some of the locations."""
         require_index(index, self.weights)
@@ -185,6 +191,9 @@ class Mixture:
 
     def _standard(self, y: Array | float) -> Array:
         return _standard(y, self.component_means, self.component_variances)
+
+    def _tail(self, z: Array, side: Array | int) -> Array:
+        return integrals.tail(self.weights, self.component_means, self.component_variances, z, side)
 
     def _log_mix(self, log_terms: Array) -> Array:
         return logsumexp(log_terms, b=self.weights, axis=-1)
@@ -286,17 +295,16 @@ class Mixture:
         tail = jnp.where(tail > 0, tail, 0.5)
 
         def excess(y: Array) -> Array:
-            return side * (self._log_mix(log_ndtr(side * self._standard(y))) - jnp.log(tail))
+            return side * (self._tail(y, -side) - tail)
 
         def bisect(excess: Callable[[Array], Array], _: Array) -> Array:
-            def halve(_: int, ends: jax.Array) -> jax.Array:
-                middle = ends.mean()
-                return ends.at[(excess(middle) >= 0).astype(int)].set(middle)
+            def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+                middle = (ends[0] + ends[1]) / 2
+                past = excess(middle) >= 0
+                return jnp.where(past, ends[0], middle), jnp.where(past, middle, ends[1])
 
             own = self.component_means + jnp.sqrt(self.component_variances) * side * ndtri(tail)
-            return jax.lax.fori_loop(
-                0, _BISECTIONS, halve, jnp.stack([own.min(), own.max()])
-            ).mean()
+            return jax.lax.fori_loop(0, _BISECTIONS, halve, (own.min(), own.max()))[1]
 
         y = jax.lax.custom_root(excess, tail, bisect, lambda line, t: t / line(jnp.ones_like(t)))
         ends = jnp.where(q == 0, -jnp.inf, jnp.where(q == 1, jnp.inf, jnp.nan))
@@ -324,6 +332,12 @@ class Mixture:
         """Independent draws, (count, M). Their gradient lacks the weights' part: use `quantile`."""
         count = require_draws(count, self.weights.size // self.weights.shape[-1])
         return _sample(self, inputs.as_key(key), count)
+
+
+def size_of(weights: Array) -> str:
+    """For a repr: "shape (200,), 3 components"."""
+    *shape, count = weights.shape
+    return f"shape {tuple(shape)}, {count} component{'s' * (count != 1)}"
 
 
 def require_index(index: Any, weights: Array) -> None:
@@ -373,7 +387,7 @@ def knots(means: Array, variances: Array) -> Array:
 
 def _squared_cdf_below(weights: Array, means: Array, variances: Array, limit: Array) -> Array:
     y, step = quadrature(jnp.minimum(jnp.sort(knots(means, variances)), limit))
-    cdf = ndtr(_standard(y[:, None], means[None], variances[None])) @ weights
+    cdf = integrals.tail(weights, means, variances, y, -1)
     return step @ cdf**2 + jnp.maximum(limit - knots(means, variances).max(), 0)
 
 

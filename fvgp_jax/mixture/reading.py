@@ -71,11 +71,6 @@ def read_values(
     if np.isinf(floor) and not count:
         return _unwarped(step, lower, upper, np.array([least]), np.array([most]))
 
-    exact = exact.between(least, most)
-    if not count and given[0] is None and lower in exact.values:  # a lone zero is no point mass
-        above = exact.values[exact.values > lower]
-        if above.size and ends_abruptly_at(exact, above[0]):
-            least = (lower + above[0]) / 2
     treatment = Treatment(np.array([least]), np.array([most]), np.array(np.inf), step)
     strays = treatment.is_stray(table.low[..., None], Scale.of(step=count))[:, 0]
     table, step = table.where(~(strays & table.exact)), np.array([count]) if count else step
@@ -141,7 +136,7 @@ def _limits(
         lower = edge(exact)
         lower = -np.inf if (bins.low < lower).any() else lower
         if step and np.isinf(lower) and ends_abruptly_at(exact, 0):
-            rating = np.isfinite(upper) and exact.between(1, 1).total >= _FEWEST_LOWEST
+            rating = 1 < upper < np.inf and exact.between(1, 1).total >= _FEWEST_LOWEST
             lower = 1 if rating and ends_abruptly_at(exact, 1) else 0
     counts = Scale.of(step=step)
     lower, upper = (  # on possible values, and bit for bit as given if they are
