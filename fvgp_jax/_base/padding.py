@@ -7,11 +7,11 @@ import numpy as np
 from fvgp_jax._base.arrays import Array
 
 
-def capacity(size: int) -> int:
+def capacity(size: int, step: int = 64) -> int:
     """The padded size for `size` points: 32, 72, then steps of 64 or at most 1/16 of the size."""
     if size <= 32:
         return 32
-    step = max(64, 1 << size.bit_length() >> 5)
+    step = max(step, 1 << size.bit_length() >> 5)
     return -((8 - size) // step) * step + 8  # rows of 2ᵏ numbers would collide in the cache
 
 

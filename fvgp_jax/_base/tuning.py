@@ -120,6 +120,10 @@ CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64
 # Stations beyond which a mixture's fields are smoothed one at a time, to bound the memory.
 FIELDS_TOGETHER_UP_TO = 1000
 
+# Stations up to which that smoothing is compiled, with padding in steps of so many. A fit makes a
+# thousand calls, which repay a compilation for one or two strips, and little padding.
+FIELDS_COMPILED_UP_TO, FIELDS_PADDING = 400, 16
+
 # Columns of the inputs that XLA fuses into one pass over the distances; more only slow compilation.
 UNROLLED_COLUMNS = 32
 

@@ -65,6 +65,21 @@ def gradient_of(prior: Prior, data: Data) -> tuple[Array, Array]:
 
 
 @compiled_unless_eager
+def gradients_in_data(prior: Prior, data: Data) -> tuple[Array, Array, Array, Array]:
+    """`gradient_of`, and the gradients in y and in the known noise, both (N,)."""
+    if isinstance(prior, Tiled):
+        return _eager_gradients(prior, data)[:4]
+
+    def of_all(prior: Prior, y: Array, noise: Array) -> Array:
+        return log_likelihood_of(prior, data.unchecked(y=y, noise_variance=noise))
+
+    value, (d_prior, *others) = jax.value_and_grad(of_all, (0, 1, 2))(
+        prior, data.y, data.noise_variance
+    )
+    return value, ravel_pytree(d_prior)[0], others[0], others[1]
+
+
+@compiled_unless_eager
 def gradients_with(prior: Prior, data: Data, inputs: Array) -> tuple[Array, Array, Array]:
     """`gradient_of` for the solver's `plan_with` these inputs, (M, D), and the gradient in them."""
 
@@ -72,7 +87,8 @@ def gradients_with(prior: Prior, data: Data, inputs: Array) -> tuple[Array, Arra
         return Prepared.of(data, solver_of(prior.model).plan_with(inputs, len(data.y)))
 
     if isinstance(prior, Tiled):
-        return _eager_gradients(prior, planned(inputs))
+        value, d_params, _, _, d_inputs = _eager_gradients(prior, planned(inputs))
+        return value, d_params, d_inputs
     of_both = jax.value_and_grad(lambda both: log_likelihood_of(both[0], planned(both[1])))
     value, (d_prior, d_inputs) = of_both((prior, inputs))
     return value, ravel_pytree(d_prior)[0], d_inputs
@@ -84,8 +100,8 @@ def _eager_gradients(prior: Tiled, data: Data) -> Any:
     value, d_params, d_sites, d_residual, *more = solver.log_density_and_gradient(prior, *system)
     if value == -np.inf:
         size = sum(map(np.size, jax.tree.leaves(prior.params)))
-        return value, np.zeros(size, value.dtype), *more
+        return value, np.zeros(size, value.dtype), d_residual, d_sites.noise, *more
     weights = {"mean": -d_residual, "noise": d_sites.noise}
     if prior.model.features is not None:
         weights["features"] = d_sites.points
-    return value, d_params + prior.pull_rows(data.x, **weights), *more
+    return value, d_params + prior.pull_rows(data.x, **weights), d_residual, d_sites.noise, *more

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 
-from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.tuning import E_STEP_BLOCK, E_STEP_ROWS
@@ -28,6 +28,7 @@ _PENALTY = 1.0
 _LEAST_SHARE = 1e-3  # of its count that a component keeps, so that its log weight stays finite
 _TINY_COUNT = 1e-6  # added to counts that we divide by
 _MAX_LOG_RATIO = 30  # of the density at a bin's end to its mass; more is rounding in a far tail
+_ABSENT = -1e30  # the log weight of a component that is only padding
 FAR_TAIL = 1e3  # standard deviations that stand for infinity, which would give NaN
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
@@ -82,18 +83,21 @@ class Step(NamedTuple):
 
     values: Array  # (N, K, C)
     noise: Array  # (N, K, C)
-    log_likelihood: Array  # (N,)
+    objective: Array  # the log likelihood of all stations, plus the log prior of the weights
+    log_densities: Array  # as from `log_densities`
 
 
-def statistics(stations: Stations, fields: Array) -> Statistics:
-    """The E-step."""
-    totals = []
-    for cells, (rows, _) in _by_row(stations, fields):
+def statistics(stations: Stations, fields: Array) -> tuple[Statistics, Array]:
+    """The E-step, and the `log_densities`."""
+    totals, densities = [], []
+    for cells, (rows, density) in _by_row(stations, fields):
+        densities.append(density.ravel())
         flat = jnp.concatenate([part.reshape(len(part), -1) for part in rows], axis=1)
         totals.append(cells.total(flat, len(fields)))  # one scatter compiles faster than four
     edges = np.cumsum([math.prod(part.shape[1:]) for part in rows])[:-1]
     pieces = zip(jnp.split(sum(totals), edges, axis=1), rows, strict=True)
-    return Statistics(*(piece.reshape(-1, *part.shape[1:]) for piece, part in pieces))
+    sums = Statistics(*(piece.reshape(-1, *part.shape[1:]) for piece, part in pieces))
+    return sums, jnp.concatenate(densities)
 
 
 @jit
@@ -176,11 +180,25 @@ def log_normal_mass(a: Array, b: Array) -> Array:
     return log_high + jnp.log(-jnp.expm1(log_ratio))
 
 
+def em_step(stations: Stations, fields: Array, uncertainty: Array, width: int = 0) -> Step:
+    """An E-step and an M-step, on the host. Up to `width` components share compiled code."""
+    count = fields.shape[1]
+    if count < width:
+        absent = np.zeros((len(fields), width - count, fields.shape[2]), fields.dtype)
+        uncertainty = np.concatenate([uncertainty, absent], axis=1)
+        absent[..., 0] = _ABSENT
+        fields = np.concatenate([fields, absent], axis=1)
+    step = on_host(_em_step(stations, fields, uncertainty))
+    return step._replace(values=step.values[:, :count], noise=step.noise[:, :count])
+
+
 @jit
-def em_step(stations: Stations, fields: Array, uncertainty: Array) -> Step:
-    """An E-step and an M-step."""
-    sums = statistics(stations, fields)
-    return Step(*pseudo_observations(fields, uncertainty, sums), sums.log_likelihood)
+def _em_step(stations: Stations, fields: Array, uncertainty: Array) -> Step:
+    sums, densities = statistics(stations, fields)
+    penalty = _PENALTY * fields.shape[-1]
+    log_prior = -penalty * jnp.log(jnp.maximum(sums.total.sum(axis=0) / penalty, 1)).sum()
+    objective = sums.log_likelihood.sum() + log_prior
+    return Step(*pseudo_observations(fields, uncertainty, sums), objective, densities)
 
 
 def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> tuple[Array, Array]:

@@ -16,11 +16,12 @@ from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import STATIC, take
 from fvgp_jax._base.threads import sharing_cores
+from fvgp_jax._base.tuning import FIELDS_COMPILED_UP_TO, FIELDS_PADDING
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
-from fvgp_jax.inference.problem import check_problem, model_for, prepare
+from fvgp_jax.inference.problem import check_problem, model_for, prepare, runs_eagerly
 from fvgp_jax.mixture.components import channel_count
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
@@ -64,6 +65,7 @@ class MixtureFit(Conditioned):
         value_scale: How the values follow from latent ones; None if they are the same.
         strays: How many values were set aside.
         shared: For many stations, the fields on one basis. Then `gps` and what it gives are None.
+        continuous: False if a prediction at a station's own x is from `station_fields`.
     """
 
     model: Model = field(metadata=STATIC)
@@ -83,6 +85,7 @@ class MixtureFit(Conditioned):
     value_scale: Scale | None = None
     strays: Array | None = None
     shared: Shared | None = None
+    continuous: Array | None = None
 
     @property
     def assumptions(self) -> str:
@@ -140,7 +143,7 @@ def fit_mixture(
         model: The GP model of every field. The default is `Model()`.
         params, bounds, fixed: As for `fit`. Entries in the units of x, such as length scales
             and periods, are as usual; variances and means refer to a standardised field.
-        rounds: Steps of EM, each of which also moves every GP's parameters once.
+        rounds: The most steps of EM for one mixture, which stops sooner if it has converged.
         devices: JAX devices to shard the components' GPs over.
     """
     if not isinstance(stations, Stations) or stations.x.ndim != 2:
@@ -167,17 +170,17 @@ def fit_mixture(
         stations, smoother = placed_like(on_host((stations, smoother)), None if shards else source)
 
     compiling = nullcontext() if traced else smoother.compiling()
-    with sharing_cores(), compiling, progress(None, "EM rounds", shown=not traced) as bar:
+    quiet = np.errstate(all="ignore")  # a round that fails has no score, and is taken back
+    with sharing_cores(), quiet, compiling, progress(None, "EM rounds", shown=not traced) as bar:
         em = JointEM(stations, moments, smoother, rounds, bar.update)
         if components is None:
             members, shares = best_blend(em)
         else:
             members, shares = [best_start(em, components)], np.ones(1)
-        whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
-        gps = smoother.trained(whole.learners, whole.observed)
+    whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
     arrays = (
         shares.astype(centre.dtype),
-        gps,
+        whole.gps,
         stations.x,
         stations.valid,
         by_station(whole.smoothed.value),
@@ -189,6 +192,8 @@ def fit_mixture(
         source.upper,
         source.scale,
         source.strays,
+        None,
+        ~em.have_nuggets(whole),
     )
     sizes = tuple(len(member.typical_log_variance) for member in members)
     arrays = placed_like(on_host(arrays), source)
@@ -267,5 +272,9 @@ def _smoother(
         training_loss(model, real, params, bounds, fixed, None, Steps.COMPILED)
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real, compiled=True).snapshot(start, x)
-    layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)
-    return Smoother(model, devices, Space.of(parameters, x.dtype), layout)
+    layout = prepare(model, start, real.unlabelled())
+    eager = not devices and runs_eagerly(model, len(real.y), source, above=FIELDS_COMPILED_UP_TO)
+    if not eager:
+        size = min(capacity(len(real.y), FIELDS_PADDING), len(x))
+        layout = layout.padded(size).unchecked(x=x[:size])
+    return Smoother(model, devices, eager, Space.of(parameters, x.dtype), layout)

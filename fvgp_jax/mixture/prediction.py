@@ -15,22 +15,21 @@ from fvgp_jax._base.placement import to_device_of
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
-from fvgp_jax.inference.prediction import moments_at
 from fvgp_jax.mixture.components import Channels, channel_count
 from fvgp_jax.mixture.distribution import Mixture
-from fvgp_jax.mixture.fields import Field, log_spread, map_fields
+from fvgp_jax.mixture.fields import fields_at
 from fvgp_jax.mixture.fitting import MixtureFit
 from fvgp_jax.mixture.shared import Fields
 from fvgp_jax.mixture.vector import VectorMixture
-from fvgp_jax.model.prior import Prior
 
 
 def predict_mixture(fitted: MixtureFit, x_new: Any) -> Any:
     """The distribution of a new value at each row of `x_new`, (M, D).
 
     A `Mixture`, or a `VectorMixture` if the values have several coordinates. Each component's
-    variance includes the uncertainty of its mean. At the x of a training station the result is
-    that station's own distribution; anywhere else, however close, that of a new station.
+    variance includes the uncertainty of its mean. It is continuous in x, unless repeated values
+    have shown that stations have something of their own. Then the x of a training station gives
+    that station's distribution, and any other x, however close, that of a new station.
     """
     x, fitted = _new_inputs(fitted, x_new), fitted.current()
     return _distribution(fitted, *_predict(_Units.of(fitted), _fields_at(fitted, x)))
@@ -78,19 +77,11 @@ def _distribution(fitted: MixtureFit, *parts: PyTree) -> Any:
 @jit
 def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
     """The fields at x and their variances, both (M, K, C)."""
-    model, gps = fitted.snapshot, fitted.gps
-
-    def latent(field: tuple[Field, Any]) -> tuple[Array, Array]:
-        gp, state = field
-        return moments_at(Prior(model, gp.params), state, x, with_noise=True)
-
-    moments = map_fields(latent, (gps, fitted.state), gps.centre.shape)
-    g, variance = (a.transpose(2, 0, 1) for a in moments)
-    centre, scale, power = gps.centre[None], gps.scale[None], gps.power[None]
-    local = scale * jnp.exp(power * log_spread(centre + scale * g, fitted.typical_log_variance))
-    fields, uncertainty = centre + local * g, local**2 * variance
-
+    gps, typical = fitted.gps, fitted.typical_log_variance
+    fields, uncertainty = fields_at(fitted.snapshot, gps, fitted.state, typical, x)
     same = (x[:, None] == fitted.x[None]).all(axis=2) & fitted.valid[None]
+    if fitted.continuous is not None:
+        same &= ~fitted.continuous
     known, station = same.any(axis=1)[:, None, None], same.argmax(axis=1)
     slope_only = fields - jax.lax.stop_gradient(fields)
     return (

@@ -1,57 +1,81 @@
 """Choosing among mixtures by how well each predicts a station from the other stations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.pytrees import stack_trees, take
-from fvgp_jax.mixture.components import em_step, log_densities
-from fvgp_jax.mixture.joint_em import JointEM, Member
-from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start
+from fvgp_jax.mixture.joint_em import JointEM, Member, Run
+from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start, split, starting_fields
 
 _SIZES = (1, 3, 6, 10)  # few and far apart, since each costs whole fits and the result blends them
 MOST_COMPONENTS = 2 * sum(_SIZES) - 1  # of a blend: each size but the first is started twice
+_STARTS = [MOVING_MODES, FIXED_MODES]
+_TRIAL = 12  # rounds, after which two starts are compared
 _LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
 _LEAST_SHARE = 0.1  # of the largest share; a smaller member slows predictions and changes little
 _FAILED = -1e3  # the log density that stands for NaN, which gives that member no share
 
 
 def best_start(em: JointEM, components: int) -> Member:
-    """Run both starts for a quarter of the rounds, and finish the one that scores better."""
+    """Run both starts for a few rounds, and finish the one that scores better."""
     if components == 1:
-        return em.run(em.begin(1, MOVING_MODES))
-    trial = -(-em.rounds // 4)
+        return em.run(_begun(em, 1, MOVING_MODES)).member
 
-    def scored(start: Start) -> tuple[Member, Array]:
-        member = em.run(em.begin(components, start), end=trial)
-        fields = member.left_out()
-        return member, on_host(em_step(em.stations, fields, 0 * fields).log_likelihood).sum()
+    def tried(start: Start) -> Run:
+        return em.run(_begun(em, components, start), _TRIAL)
 
-    starts = stack_trees([MOVING_MODES, FIXED_MODES])
-    members, scores = map_rows(scored, starts, traced=is_traced(em.stations))
-    return em.run(take(members, namespace(scores).nan_to_num(scores, nan=-np.inf).argmax()), trial)
+    runs = map_rows(tried, stack_trees(_STARTS), traced=is_traced(em.stations))
+    return em.run(take(runs, _winner(runs))).member
 
 
 def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     """Try more components for as long as they help; return the useful mixtures and their shares."""
-    stations = em.stations
-    weights = np.concatenate([np.ravel(c.weights) for c in (stations.points, stations.bins)])
-    seen = weights > 0
-    weights = weights[seen]
-    members, densities, best = [], [], -np.inf
-    for components in _SIZES:
-        for start in (MOVING_MODES, FIXED_MODES)[: min(components, 2)]:
-            members.append(em.run(em.begin(components, start)))
-            log_density = np.asarray(log_densities(stations, members[-1].left_out()))
-            densities.append(np.nan_to_num(log_density[seen], nan=_FAILED))
-        shares, score = mixing_weights(np.array(densities), weights, np.ones(len(members)))
+    em = em.for_blend(_SIZES[-1])
+    members, chosen, best = [], np.ones(1), -np.inf
+    for runs in _growing(em):
+        members += [run.member for run in runs]
+        shares, score = blended(em, members)
         if score < best + _LEAST_GAIN:
             break
         best, chosen = score, shares
     useful = np.flatnonzero(chosen > _LEAST_SHARE * chosen.max())
     return [members[i] for i in useful], chosen[useful] / chosen[useful].sum()
+
+
+def _growing(em: JointEM) -> Iterator[list[Run]]:
+    """The runs of each size in turn. Small mixtures show which start suits the data."""
+
+    def grown(run: Run, size: int) -> Run:
+        fields, uncertainty, parents = split(*run.member.fields(), em.moments.count, size)
+        return em.run(em.begin(fields, uncertainty, run.member.points[parents]))
+
+    _, small, middle, large = _SIZES
+    yield [em.run(_begun(em, 1, MOVING_MODES))]
+    runs = [em.run(_begun(em, small, start), _TRIAL) for start in _STARTS]
+    yield runs
+    winner = int(_winner(stack_trees(runs)))
+    runs = [grown(runs[winner], middle), em.run(_begun(em, middle, _STARTS[winner]))]
+    yield runs
+    yield [grown(run, large) for run in runs]
+
+
+def _begun(em: JointEM, components: int, start: Start) -> Run:
+    return em.begin(*starting_fields(em.stations, em.moments, components, start, em.width))
+
+
+def _winner(runs: Run) -> Array:
+    return namespace(runs).nan_to_num(runs.scores.left_out, nan=-np.inf).argmax()
+
+
+def blended(em: JointEM, members: Sequence[Member]) -> tuple[np.ndarray, float]:
+    """The shares in which the members best predict each station, and the mean log score."""
+    weights = np.concatenate([np.ravel(c.weights) for c in (em.stations.points, em.stations.bins)])
+    densities = np.array([em.left_out(member).log_densities[weights > 0] for member in members])
+    densities = np.nan_to_num(densities, nan=_FAILED)
+    return mixing_weights(densities, weights[weights > 0], np.ones(len(members)))
 
 
 def mixing_weights(

@@ -1,14 +1,17 @@
 """Starting mixtures, with components that mean the same thing at every station."""
 
+import math
 from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
 import jax
 import numpy as np
+from scipy.special import softmax
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.control import repeat
+from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.stations import Moments, Stations
 
@@ -28,9 +31,11 @@ FIXED_MODES = Start(0.0, 1.0, 0.0)  # for modes that stay put while their weight
 # that it still contracts near an optimum.
 _ROUNDS, _OVER_RELAXATION = 40, 1.7
 _NARROWING = 0.7  # K components start K^-0.7 as wide as their station, so that neighbours overlap
+_APART = 0.7  # standard deviations of a component, by which each of its halves moves
 _RESTARTS, _ROUNDS_PER_RESTART = 3, 15  # of `station_mixtures`
 _CONSTANT = 1e-26  # a variance below this share of the squared mean is float64's rounding
 _LEAST_RESOLUTION = 1e-6  # of the pooled spread: no component gets narrower, even on equal values
+_RIDGE = 1e-4  # keeps the correlations of coordinates that are equal, or constant, invertible
 _TINY = 1e-12  # keeps the logarithm of a variance or a weight finite
 
 
@@ -59,10 +64,10 @@ def standardised(stations: Stations) -> tuple[Stations, Moments, Array, Array]:
 
 
 def starting_fields(
-    stations: Stations, moments: Moments, components: int, start: Start
+    stations: Stations, moments: Moments, components: int, start: Start, width: int
 ) -> tuple[Array, Array]:
     """Fields and their variances, (N, K, C), by EM with stations shrunk to one common mixture."""
-    base, unit = _spread_out(moments, components, start, _principal_axes(stations))
+    base, unit = _spread_out(stations, moments, components, start)
     xp, valid = namespace(base, start), on_host(stations.valid)
     is_weight = np.arange(base.shape[-1]) == 0
     prior_variance = xp.where(is_weight, start.weight_variance, start.shape_variance).astype(
@@ -71,7 +76,7 @@ def starting_fields(
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         fields, uncertainty = state
-        values, noise, _ = on_host(em_step(stations, fields, uncertainty))
+        values, noise, *_ = em_step(stations, fields, uncertainty, width)
         values = values + (_OVER_RELAXATION - 1) * (values - fields)
         values, noise = (values - base) / unit, noise / unit**2
         precision = valid[:, None, None] / (noise + prior_variance[None, None])
@@ -82,37 +87,73 @@ def starting_fields(
     return repeat(range(_ROUNDS), step, (base, 0 * base), traced=is_traced(base))
 
 
-def _principal_axes(stations: Stations) -> Array:
-    """Of the pooled standardised values, as rows, longest first: (P, P). Modes lie along them."""
-    _, values, weights = on_host(stations.points)
-    xp, p = namespace(values), values.shape[1]
-    if p == 1:
-        return np.ones((1, 1), values.dtype)
-    covariance = xp.einsum("riw,rjw,rw->ij", values, values, weights / weights.sum())
-    spectrum, axes = xp.linalg.eigh(covariance)
-    return (axes * xp.where(axes[:1] < 0, -1, 1) * abs(spectrum[None]) ** 0.5).T[::-1]
+def split(
+    fields: np.ndarray, uncertainty: np.ndarray, counts: Array, components: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cut the heaviest components in two, so that there are so many. Each keeps its moments.
+
+    For fields and their variances, (N, K, C): the new ones, and the number of each one's parent.
+    """
+    old = fields.shape[1]
+    heaviest = np.argsort(-counts @ softmax(fields[..., 0], axis=1))[: components - old]
+    parents, side = np.r_[:old, heaviest], np.zeros((1, components, 1), fields.dtype)
+    side[:, heaviest], side[:, old:] = -1, 1
+    log_weight, mean, log_variance, coupling = Channels.of(fields[:, parents])
+    log_weight -= abs(side) * math.log(2)
+    # Along the first innovation, which moves the other coordinates by the first column of L.
+    below = coupling[..., np.tril_indices(mean.shape[-1], -1)[1] == 0]
+    column = np.concatenate([np.ones_like(log_weight), below], axis=-1)
+    mean += side * _APART * np.exp(log_variance[..., :1] / 2) * column
+    log_variance[..., :1] += abs(side) * math.log(1 - _APART**2)
+    halves = Channels(log_weight, mean, log_variance, coupling)
+    return halves.joined(), uncertainty[:, parents], parents
+
+
+def _correlations(points: Cells, mean: Array, std: Array) -> tuple[Array, Array]:
+    """For values standardised by each station's (N, P): the Cholesky factor of their correlations,
+    and axes, as rows, with the same Gram matrix. Both are (P, P).
+
+    The axes are those of the whitened values' fourth moments (Cardoso's FOBI), least first:
+    clusters lie apart along a direction of low kurtosis, however thin they are along it.
+    """
+    station, values, weights = on_host(points)
+    xp, identity = namespace(values, mean, std), np.eye(values.shape[1], dtype=values.dtype)
+    if len(identity) == 1:
+        return identity, identity
+    z = (values - xp.asarray(mean)[station][..., None]) / xp.asarray(std)[station][..., None]
+    shares = weights / weights.sum()
+    second = xp.einsum("riw,rjw,rw->ij", z, z, shares) + _RIDGE * identity
+    root = xp.linalg.cholesky(second)
+    white = xp.einsum("ij,rjw->riw", xp.linalg.inv(root), z)
+    fourth = xp.einsum("riw,rjw,rw->ij", white, white, shares * (white**2).sum(axis=1))
+    root = root / second.diagonal()[:, None] ** 0.5
+    axes = root @ xp.linalg.eigh(fourth)[1]
+    return root, (axes * xp.where(axes[:1] < 0, -1, 1)).T
 
 
 def _spread_out(
-    moments: Moments, components: int, start: Start, axes: Array
+    stations: Stations, moments: Moments, components: int, start: Start
 ) -> tuple[Array, Array]:
     """Components at the quantiles of a normal distribution, and the unit of each field."""
     count, mean, variance = moments
     xp, p = namespace(moments, start), mean.shape[1]
     # A station with few values borrows from the pooled mean 0 and variance 1.
     own_share = (start.relative * count**2 / (count**2 + 1)).astype(mean.dtype)[:, None]
+    mean, std = own_share * mean, xp.sqrt(own_share * variance + (1 - own_share) + _TINY)
+    root, axes = _correlations(stations.points, mean, std)
     ones = xp.ones((len(mean), components, p), mean.dtype)
-    std = xp.sqrt(own_share * variance + (1 - own_share) + _TINY)[:, None] * ones
-    # A lattice: even steps along the first axis, and irrational ones along the others.
-    strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
+    std = std[:, None] * ones
+    # A lattice: even steps along the first axis, and irrational ones along the others, which two
+    # components leave out.
+    strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1) * (components > 2)]
     levels = (np.arange(components)[:, None] + 0.5) * strides % 1
-    places = np.vectorize(NormalDist().inv_cdf)(levels)
+    places = np.vectorize(NormalDist().inv_cdf)(np.where(strides > 0, levels, 0.5))
     places = (places - places.mean(axis=0)).astype(mean.dtype) @ axes
-    means = (own_share * mean)[:, None] + std * places[None]
     rows, columns = np.tril_indices(p, -1)
-    ratio = std[..., rows] / std[..., columns]
-    log_variance = 2 * xp.log(std * components ** (-_NARROWING / p))
-    fields = Channels(0 * ones[..., :1], means, log_variance, 0 * ratio)
+    ratio, pivots = std[..., rows] / std[..., columns], root.diagonal()
+    log_variance = 2 * xp.log(std * pivots[None, None] * components ** (-_NARROWING / p))
+    coupling = ratio * (root[rows, columns] / pivots[columns])[None, None]
+    fields = Channels(0 * ones[..., :1], mean[:, None] + std * places[None], log_variance, coupling)
     return fields.joined(), Channels(ones[..., :1], std, ones, ratio).joined()
 
 
@@ -126,9 +167,7 @@ def station_mixtures(
     """
     size = len(stations.x)
     stations, moments, centre, scale = standardised(stations.at_capacity())
-    fields = np.asarray(
-        _spread_out(moments, components, MOVING_MODES, _principal_axes(stations))[0]
-    )
+    fields = np.asarray(_spread_out(stations, moments, components, MOVING_MODES)[0])
     fields[..., 0] = 0 if weights is None else np.log(weights + _TINY)
     own, stations = fields[:size], jax.device_put(stations)
     mean, std = (
