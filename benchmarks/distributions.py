@@ -116,19 +116,11 @@ def nearest_stations(data, count, jittered):
 
 def mixture_scores(dist, data, jittered):
     """Log loss on plain and on jittered values, and CRPS."""
-    import jax
-
-    w, m, v = jax.device_get((dist.weights, dist.component_means, dist.component_variances))
-
-    def absolute(mean, variance):
-        z = mean / variance**0.5
-        return mean * (2 * norm.cdf(z) - 1) + 2 * variance**0.5 * norm.pdf(z)
-
-    def crps(i, y):
-        apart = absolute(m[i][:, None] - m[i], v[i][:, None] + v[i])
-        return absolute(y[:, None] - m[i], v[i]) @ w[i] - w[i] @ apart @ w[i] / 2
-
-    return data.log_loss(w, m, v), jittered.log_loss(w, m, v), data.mean_over_stations(crps)
+    return (
+        -data.mean_score(dist.log_prob),
+        -jittered.mean_score(dist.log_prob),
+        data.mean_score(dist.crps),
+    )
 
 
 def ours(data):

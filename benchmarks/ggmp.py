@@ -5,17 +5,14 @@ from benchmarks.stations import SETS, fvgp, ggmp_prediction, ggmp_workflow, spli
 
 
 def fit_mixture(data, components):
-    import jax
-
     import fvgp_jax as fv
 
     def call():
         return fv.fit_mixture(fv.Stations.from_groups(data.x, data.samples), components)
 
     first, fitted = once(call)
-    dist = jax.device_get(fv.predict_mixture(fitted, data.x_test))
-    mixture = dist.weights, dist.component_means, dist.component_variances
-    return {"first": first, "later": once(call)[0], "mixture": mixture}
+    loss = -data.mean_score(fv.predict_mixture(fitted, data.x_test).log_prob)
+    return {"first": first, "later": once(call)[0], "loss": loss}
 
 
 def our_class(data):
@@ -34,8 +31,10 @@ def main():
     for name in args.sets:
         data = split(args.data, name)
         results = [isolated(fvgp, data, fitted, threads=1) for fitted in (False, True)]
-        results += [isolated(our_class, data), isolated(fit_mixture, data, 8)]
-        row(name, *(f"{data.log_loss(*result['mixture']):.3f}" for result in results))
+        results.append(isolated(our_class, data))
+        losses = [data.log_loss(*result["mixture"]) for result in results]
+        results.append(isolated(fit_mixture, data, 8))
+        row(name, *(f"{loss:.3f}" for loss in (*losses, results[-1]["loss"])))
         if name == "i94_traffic":
             timed = dict(zip(names, results, strict=True))
             timed["fit_mixture, K = 5"] = isolated(fit_mixture, data, 5)

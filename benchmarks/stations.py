@@ -24,6 +24,12 @@ class Split(NamedTuple):
         """`score(i, values)` gives one number per value of the i-th held-out station."""
         return float(np.mean([np.mean(score(i, y)) for i, y in enumerate(self.test_samples)]))
 
+    def mean_score(self, method):
+        """The same for a method of a predicted `Mixture`, which takes values (T, M)."""
+        longest = max(map(len, self.test_samples))
+        scores = np.asarray(method(np.transpose([np.resize(y, longest) for y in self.test_samples])))
+        return self.mean_over_stations(lambda i, y: scores[: len(y), i])
+
     def log_loss(self, weights, means, variances):
         """The mean negative log density under Gaussian mixtures, each argument (M, K)."""
         return -self.mean_over_stations(

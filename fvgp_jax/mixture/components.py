@@ -83,7 +83,8 @@ class Step(NamedTuple):
 
     values: Array  # (N, K, C)
     noise: Array  # (N, K, C)
-    objective: Array  # the log likelihood of all stations, plus the log prior of the weights
+    log_likelihood: Array  # of all stations
+    log_prior: Array  # of the components' weights
     log_densities: Array  # as from `log_densities`
 
 
@@ -197,8 +198,8 @@ def _em_step(stations: Stations, fields: Array, uncertainty: Array) -> Step:
     sums, densities = statistics(stations, fields)
     penalty = _PENALTY * fields.shape[-1]
     log_prior = -penalty * jnp.log(jnp.maximum(sums.total.sum(axis=0) / penalty, 1)).sum()
-    objective = sums.log_likelihood.sum() + log_prior
-    return Step(*pseudo_observations(fields, uncertainty, sums), objective, densities)
+    values, noise = pseudo_observations(fields, uncertainty, sums)
+    return Step(values, noise, sums.log_likelihood.sum(), log_prior, densities)
 
 
 def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> tuple[Array, Array]:

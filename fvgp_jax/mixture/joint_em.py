@@ -146,9 +146,9 @@ class JointEM:
         observed, typical = self.observed(fields, uncertainty)
         gps, smoothed, slope, cost = self.smoother.smooth(points, observed)
         member = Member(points, slope, gps, smoothed, typical)
-        marginal = self.step(*member.fields()).objective - cost.sum()
-        count = self.moments.count.sum()
-        return member, Scores(marginal / count, self.left_out(member).objective / count)
+        step, count = self.step(*member.fields()), self.moments.count.sum()
+        marginal = step.log_likelihood + step.log_prior - cost.sum()
+        return member, Scores(marginal / count, self.left_out(member).log_likelihood / count)
 
     def have_nuggets(self, member: Member) -> Array:
         """Whether the repeated values show that stations have something of their own."""

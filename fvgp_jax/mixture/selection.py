@@ -11,7 +11,7 @@ from fvgp_jax.mixture.joint_em import JointEM, Member, Run
 from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start, split, starting_fields
 
 _SIZES = (1, 3, 6, 10)  # few and far apart, since each costs whole fits and the result blends them
-MOST_COMPONENTS = 2 * sum(_SIZES) - 1  # of a blend: each size but the first is started twice
+MOST_COMPONENTS = sum(_SIZES) + sum(_SIZES[1:3])  # of a blend: two sizes are started twice
 _STARTS = [MOVING_MODES, FIXED_MODES]
 _TRIAL = 12  # rounds, after which two starts are compared
 _LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
@@ -46,20 +46,25 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
 
 
 def _growing(em: JointEM) -> Iterator[list[Run]]:
-    """The runs of each size in turn. Small mixtures show which start suits the data."""
+    """The runs of each size in turn. The small size shows which start suits the data, and the
+    middle one whether that start, or splitting a smaller mixture, should make the large one.
+    """
 
-    def grown(run: Run, size: int) -> Run:
-        fields, uncertainty, parents = split(*run.member.fields(), em.moments.count, size)
-        return em.run(em.begin(fields, uncertainty, run.member.points[parents]))
+    def fresh(size: int) -> Run:
+        return em.run(_begun(em, size, start))
+
+    def grown(size: int) -> Run:
+        fields, uncertainty, parents = split(*best.fields(), em.moments.count, size)
+        return em.run(em.begin(fields, uncertainty, best.points[parents]))
 
     _, small, middle, large = _SIZES
     yield [em.run(_begun(em, 1, MOVING_MODES))]
-    runs = [em.run(_begun(em, small, start), _TRIAL) for start in _STARTS]
-    yield runs
-    winner = int(_winner(stack_trees(runs)))
-    runs = [grown(runs[winner], middle), em.run(_begun(em, middle, _STARTS[winner]))]
-    yield runs
-    yield [grown(run, large) for run in runs]
+    yield (runs := [em.run(_begun(em, small, start), _TRIAL) for start in _STARTS])
+    winner = _winner(stack_trees(runs))
+    start, best = _STARTS[winner], runs[winner].member
+    yield (runs := [fresh(middle), grown(middle)])
+    best = runs[1].member
+    yield [(fresh, grown)[_winner(stack_trees(runs))](large)]
 
 
 def _begun(em: JointEM, components: int, start: Start) -> Run:
