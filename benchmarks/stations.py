@@ -27,7 +27,9 @@ class Split(NamedTuple):
     def mean_score(self, method):
         """The same for a method of a predicted `Mixture`, which takes values (T, M)."""
         longest = max(map(len, self.test_samples))
-        scores = np.asarray(method(np.transpose([np.resize(y, longest) for y in self.test_samples])))
+        scores = np.asarray(
+            method(np.transpose([np.resize(y, longest) for y in self.test_samples]))
+        )
         return self.mean_over_stations(lambda i, y: scores[: len(y), i])
 
     def log_loss(self, weights, means, variances):

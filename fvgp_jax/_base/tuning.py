@@ -121,7 +121,7 @@ CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64
 FIELDS_TOGETHER_UP_TO = 1000
 
 # Stations up to which that smoothing is compiled, with padding in steps of so many. A fit makes a
-# thousand calls, which repay a compilation for one or two strips, and little padding.
+# thousand calls, which repay a compilation for nearly their own size.
 FIELDS_COMPILED_UP_TO, FIELDS_PADDING = 400, 16
 
 # Columns of the inputs that XLA fuses into one pass over the distances; more only slow compilation.

@@ -72,6 +72,13 @@ class Field(NamedTuple):
     y: Array  # what g was conditioned on, (N,), and its known noise
     noise_variance: Array
 
+    def power_and_shift(self, log_spread: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        """The last two entries of the points, (K, C, 2), of fields that `Smoother.smooth` made."""
+        relative = np.exp(self.power[..., None] * log_spread)
+        shares = valid / (self.noise_variance * (self.scale[..., None] * relative) ** 2 + 1)
+        shift = -np.average(self.y * relative, axis=-1, weights=shares)
+        return np.stack([self.power / _POWER_UNIT, shift], axis=-1)
+
 
 class Regression(NamedTuple):
     """Every field's GP at one point: the `Space`'s, followed by the power and a shift."""

@@ -16,7 +16,7 @@ from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import STATIC, take
 from fvgp_jax._base.threads import sharing_cores
-from fvgp_jax._base.tuning import FIELDS_COMPILED_UP_TO, FIELDS_PADDING
+from fvgp_jax._base.tuning import COMPILED_UP_TO, FIELDS_COMPILED_UP_TO, FIELDS_PADDING
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema, categories_of
@@ -26,6 +26,7 @@ from fvgp_jax.mixture.components import channel_count
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.many_stations import COMPONENTS, fit_shared
+from fvgp_jax.mixture.refits import parameters_of, resumed, search_of
 from fvgp_jax.mixture.scales import Scale, describe
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
 from fvgp_jax.mixture.shared import Shared
@@ -66,6 +67,7 @@ class MixtureFit(Conditioned):
         strays: How many values were set aside.
         shared: For many stations, the fields on one basis. Then `gps` and what it gives are None.
         continuous: False if a prediction at a station's own x is from `station_fields`.
+        search: The start and the range of each entry of a GP's params, for a refit.
     """
 
     model: Model = field(metadata=STATIC)
@@ -86,6 +88,7 @@ class MixtureFit(Conditioned):
     strays: Array | None = None
     shared: Shared | None = None
     continuous: Array | None = None
+    search: Array | None = None
 
     @property
     def assumptions(self) -> str:
@@ -131,6 +134,7 @@ def fit_mixture(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    start: MixtureFit | None = None,
     rounds: int = 40,
     devices: Sequence[Any] | None = None,
 ) -> MixtureFit:
@@ -143,6 +147,8 @@ def fit_mixture(
         model: The GP model of every field. The default is `Model()`.
         params, bounds, fixed: As for `fit`. Entries in the units of x, such as length scales
             and periods, are as usual; variances and means refer to a standardised field.
+        start: An earlier fit to carry on from, on these stations or others. It sets the number of
+            components, the model, and what `params`, `bounds` and `fixed` did.
         rounds: The most steps of EM for one mixture, which stops sooner if it has converged.
         devices: JAX devices to shard the components' GPs over.
     """
@@ -150,6 +156,10 @@ def fit_mixture(
         raise TypeError("stations must be one Stations, as from Stations.from_samples(x, values).")
     inputs.require_precision(stations.x.dtype)
     inputs.require_count(rounds, "rounds")
+    if start is not None:
+        given = {"components": components, "model": model, "params": params}
+        stations = _continuing(stations, start, given | {"bounds": bounds, "fixed": fixed})
+        components, model = start.components, start.model
     traced, source = is_traced(stations), stations
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")
@@ -163,7 +173,7 @@ def fit_mixture(
     stations = stations.latent() if traced else stations.latent().at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
     smoother = _smoother(
-        model, stations, moments, source, as_devices(devices), params, bounds, fixed
+        model, stations, moments, source, as_devices(devices), start, params, bounds, fixed
     )
     if not traced:
         shards = devices or solver_of(model).devices
@@ -173,7 +183,9 @@ def fit_mixture(
     quiet = np.errstate(all="ignore")  # a round that fails has no score, and is taken back
     with sharing_cores(), quiet, compiling, progress(None, "EM rounds", shown=not traced) as bar:
         em = JointEM(stations, moments, smoother, rounds, bar.update)
-        if components is None:
+        if start is not None:
+            members, shares = resumed(em, start.current(), centre, scale, source.scale)
+        elif components is None:
             members, shares = best_blend(em)
         else:
             members, shares = [best_start(em, components)], np.ones(1)
@@ -194,10 +206,34 @@ def fit_mixture(
         source.strays,
         None,
         ~em.have_nuggets(whole),
+        search_of(smoother.space),
     )
     sizes = tuple(len(member.typical_log_variance) for member in members)
     arrays = placed_like(on_host(arrays), source)
     return MixtureFit(model, sizes, source.schema, *arrays).conditioned_anew()
+
+
+def _continuing(stations: Stations, start: MixtureFit, others: dict[str, Any]) -> Stations:
+    """The stations with the columns of an earlier fit; it refuses what does not go with that."""
+    if not isinstance(start, MixtureFit) or start.x.ndim != 2:
+        raise TypeError("start must be one MixtureFit, as fit_mixture returns.")
+    for name in (name for name, value in others.items() if value is not None):
+        raise ValueError(f"start sets {name} too. Pass only one of them.")
+    if is_traced(stations, start):
+        raise ValueError("start does not work under jit or vmap. Give components there.")
+    if start.gps is not None and start.search is None:
+        raise ValueError("start is from version 0.1, which kept no bounds. Fit once without it.")
+    now, before = (
+        (s.x.dtype.name, s.x.shape[1], p)
+        for s, p in ((stations, stations.coordinates), (start, start.centre.size))
+    )
+    if now != before:
+        raise ValueError(
+            f"The precision, the columns of x and the coordinates of a value are {now} in "
+            f"stations, but {before} in start. They must be the same."
+        )
+    schema = start.schema.including({"stations": stations.schema}, start.x.shape[1])
+    return stations.continuing(schema, start.x, "stations")
 
 
 def _are_many(stations: Stations) -> bool:
@@ -257,6 +293,7 @@ def _smoother(
     moments: Moments,
     source: Stations,
     devices: Devices,
+    earlier: MixtureFit | None,
     *overrides: Any,
 ) -> Smoother:
     """The fields' GPs start from the defaults for the standardised means of the stations."""
@@ -265,16 +302,20 @@ def _smoother(
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
     layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid))
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
-    parameters = resolve(model, real, *overrides)
-    if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
+    parameters = resolve(model, real, *overrides) if earlier is None else parameters_of(earlier)
+    if earlier is None and len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
         params, bounds, fixed = overrides
         # This refuses too heavy a kernel.
         training_loss(model, real, params, bounds, fixed, None, Steps.COMPILED)
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real, compiled=True).snapshot(start, x)
     layout = prepare(model, start, real.unlabelled())
-    eager = not devices and runs_eagerly(model, len(real.y), source, above=FIELDS_COMPILED_UP_TO)
-    if not eager:
-        size = min(capacity(len(real.y), FIELDS_PADDING), len(x))
-        layout = layout.padded(size).unchecked(x=x[:size])
+    size = min(capacity(len(real.y), FIELDS_PADDING), len(x))
+    # A refit is too short to repay a compilation, so it needs the size that the earlier fit had.
+    repays = earlier is None or size == capacity(
+        int(np.sum(on_host(earlier.valid))), FIELDS_PADDING
+    )
+    most = FIELDS_COMPILED_UP_TO if repays else COMPILED_UP_TO
+    eager = not devices and runs_eagerly(model, len(real.y), source, above=most)
+    layout = layout if eager else layout.padded(size).unchecked(x=x[:size])
     return Smoother(model, devices, eager, Space.of(parameters, x.dtype), layout)

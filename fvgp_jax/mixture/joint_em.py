@@ -18,6 +18,8 @@ from fvgp_jax.mixture.components import Channels, Step, em_step
 from fvgp_jax.mixture.fields import Field, Observed, Smoothed, Smoother, log_spread
 from fvgp_jax.mixture.stations import Moments, Stations
 
+SIZES = (1, 3, 6, 10)  # of a blend: few and far apart, since each costs whole fits
+
 # The GPs' parameters move by Rprop: a step grows while its slope keeps its sign, and shrinks when
 # that turns. It needs no curvature, which each round's new pseudo-observations would change.
 _FIRST_STEP, _LONGEST_STEP = 0.5, 1.5
@@ -91,10 +93,10 @@ class JointEM:
     tolerance: float = _TOLERANCE
     width: int = 0  # as for `em_step`
 
-    def for_blend(self, largest: int) -> JointEM:
+    def for_blend(self) -> JointEM:
         """For several mixtures. They share one compilation, unless that costs less than padding."""
         rows = len(self.stations.points.station) + len(self.stations.bins.station)
-        return replace(self, tolerance=_BLEND_TOLERANCE, width=largest * (rows <= E_STEP_ROWS))
+        return replace(self, tolerance=_BLEND_TOLERANCE, width=SIZES[-1] * (rows <= E_STEP_ROWS))
 
     def step(self, fields: Array, uncertainty: Array) -> Step:
         """`em_step` on these stations."""
@@ -111,6 +113,11 @@ class JointEM:
         member, scores = self._round(fields, uncertainty, points)
         one, gain = np.ones((), np.int32), np.asarray(_PATIENCE, points.dtype)
         return Run(member, scores, 0 * fields, _FIRST_STEP + 0 * points, one, one, gain)
+
+    def resume(self, fields: Array, uncertainty: Array, points: Array) -> Run:
+        """`begin` near an optimum: with shorter steps, and with fewer idle rounds to wait for."""
+        run = self.begin(fields, uncertainty, points)
+        return run._replace(steps=run.steps / 2, gain=run.gain / 2)
 
     def run(self, run: Run, rounds: int | None = None) -> Run:
         """Go on until it has converged, or has had so many rounds in all."""

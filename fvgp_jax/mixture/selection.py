@@ -7,11 +7,10 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.pytrees import stack_trees, take
-from fvgp_jax.mixture.joint_em import JointEM, Member, Run
+from fvgp_jax.mixture.joint_em import SIZES, JointEM, Member, Run
 from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start, split, starting_fields
 
-_SIZES = (1, 3, 6, 10)  # few and far apart, since each costs whole fits and the result blends them
-MOST_COMPONENTS = sum(_SIZES) + sum(_SIZES[1:3])  # of a blend: two sizes are started twice
+MOST_COMPONENTS = sum(SIZES) + sum(SIZES[1:3])  # of a blend: two sizes are started twice
 _STARTS = [MOVING_MODES, FIXED_MODES]
 _TRIAL = 12  # rounds, after which two starts are compared
 _LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
@@ -33,7 +32,7 @@ def best_start(em: JointEM, components: int) -> Member:
 
 def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     """Try more components for as long as they help; return the useful mixtures and their shares."""
-    em = em.for_blend(_SIZES[-1])
+    em = em.for_blend()
     members, chosen, best = [], np.ones(1), -np.inf
     for runs in _growing(em):
         members += [run.member for run in runs]
@@ -57,7 +56,7 @@ def _growing(em: JointEM) -> Iterator[list[Run]]:
         fields, uncertainty, parents = split(*best.fields(), em.moments.count, size)
         return em.run(em.begin(fields, uncertainty, best.points[parents]))
 
-    _, small, middle, large = _SIZES
+    _, small, middle, large = SIZES
     yield [em.run(_begun(em, 1, MOVING_MODES))]
     yield (runs := [em.run(_begun(em, small, start), _TRIAL) for start in _STARTS])
     winner = _winner(stack_trees(runs))

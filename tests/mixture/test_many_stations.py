@@ -50,7 +50,9 @@ def test_predicts_nearly_as_well_as_the_truth_and_is_calibrated(fitted):
 
 def test_units_names_and_the_order_of_rows_change_nothing(fitted):
     def recoded(x):
-        return x.assign(t=1e9 + 3600 * x.t, soil=x.soil.map({"clay": "z", "loam": "y", "sand": "x"}))
+        return x.assign(
+            t=1e9 + 3600 * x.t, soil=x.soil.map({"clay": "z", "loam": "y", "sand": "x"})
+        )
 
     order = np.random.default_rng(0).permutation(SIZE)
     other = fv.fit_mixture(fv.Stations.from_samples(recoded(X).iloc[order], 1e-6 * Y[order] - 1e-3))
