@@ -16,15 +16,17 @@ from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import STATIC, short_repr, take
 from fvgp_jax._base.threads import sharing_cores
+from fvgp_jax._base.tuning import COMPILED_UP_TO, FIELDS_COMPILED_UP_TO, FIELDS_PADDING
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
-from fvgp_jax.inference.problem import check_problem, model_for, prepare
+from fvgp_jax.inference.problem import check_problem, model_for, prepare, runs_eagerly
 from fvgp_jax.mixture.components import channel_count
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
 from fvgp_jax.mixture.joint_em import JointEM, by_station
 from fvgp_jax.mixture.many_stations import COMPONENTS, fit_shared
+from fvgp_jax.mixture.refits import parameters_of, resumed, search_of
 from fvgp_jax.mixture.scales import Scale, describe
 from fvgp_jax.mixture.selection import MOST_COMPONENTS, best_blend, best_start
 from fvgp_jax.mixture.shared import Shared
@@ -64,6 +66,8 @@ class MixtureFit(Conditioned):
         value_scale: How the values follow from latent ones; None if they are the same.
         strays: How many values were set aside.
         shared: For many stations, the fields on one basis. Then `gps` and what it gives are None.
+        continuous: False if a prediction at a station's own x is from `station_fields`.
+        search: The start and the range of each entry of a GP's params, for a refit.
     """
 
     model: Model = field(metadata=STATIC)
@@ -83,6 +87,8 @@ class MixtureFit(Conditioned):
     value_scale: Scale | None = None
     strays: Array | None = None
     shared: Shared | None = None
+    continuous: Array | None = None
+    search: Array | None = None
 
     def __repr__(self) -> str:
         def details() -> str:
@@ -136,6 +142,7 @@ def fit_mixture(
     params: Params = None,
     bounds: Any = None,
     fixed: Any = None,
+    start: MixtureFit | None = None,
     rounds: int = 40,
     devices: Sequence[Any] | None = None,
 ) -> MixtureFit:
@@ -148,13 +155,19 @@ def fit_mixture(
         model: The GP model of every field. The default is `Model()`.
         params, bounds, fixed: As for `fit`. Entries in the units of x, such as length scales
             and periods, are as usual; variances and means refer to a standardised field.
-        rounds: Steps of EM, each of which also moves every GP's parameters once.
+        start: An earlier fit to carry on from, on these stations or others. It sets the number of
+            components, the model, and what `params`, `bounds` and `fixed` did.
+        rounds: The most steps of EM for one mixture, which stops sooner if it has converged.
         devices: JAX devices to shard the components' GPs over.
     """
     if not isinstance(stations, Stations) or stations.x.ndim != 2:
         raise TypeError("stations must be one Stations, as from Stations.from_samples(x, values).")
     inputs.require_precision(stations.x.dtype)
     inputs.require_count(rounds, "rounds")
+    if start is not None:
+        given = {"components": components, "model": model, "params": params}
+        stations = _continuing(stations, start, given | {"bounds": bounds, "fixed": fixed})
+        components, model = start.components, start.model
     traced, source = is_traced(stations), stations
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")
@@ -168,24 +181,26 @@ def fit_mixture(
     stations = stations.latent() if traced else stations.latent().at_capacity()
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
     smoother = _smoother(
-        model, stations, moments, source, as_devices(devices), params, bounds, fixed
+        model, stations, moments, source, as_devices(devices), start, params, bounds, fixed
     )
     if not traced:
         shards = devices or solver_of(model).devices
         stations, smoother = placed_like(on_host((stations, smoother)), None if shards else source)
 
     compiling = nullcontext() if traced else smoother.compiling()
-    with sharing_cores(), compiling, progress(None, "EM rounds", shown=not traced) as bar:
+    quiet = np.errstate(all="ignore")  # a round that fails has no score, and is taken back
+    with sharing_cores(), quiet, compiling, progress(None, "EM rounds", shown=not traced) as bar:
         em = JointEM(stations, moments, smoother, rounds, bar.update)
-        if components is None:
+        if start is not None:
+            members, shares = resumed(em, start.current(), centre, scale, source.scale)
+        elif components is None:
             members, shares = best_blend(em)
         else:
             members, shares = [best_start(em, components)], np.ones(1)
-        whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
-        gps = smoother.trained(whole.learners, whole.observed)
+    whole = jax.tree.map(lambda *parts: namespace(parts).concatenate(parts), *members)
     arrays = (
         shares.astype(centre.dtype),
-        gps,
+        whole.gps,
         stations.x,
         stations.valid,
         by_station(whole.smoothed.value),
@@ -197,10 +212,36 @@ def fit_mixture(
         source.upper,
         source.scale,
         source.strays,
+        None,
+        ~em.have_nuggets(whole),
+        search_of(smoother.space),
     )
     sizes = tuple(len(member.typical_log_variance) for member in members)
     arrays = placed_like(on_host(arrays), source)
     return MixtureFit(model, sizes, source.schema, *arrays).conditioned_anew()
+
+
+def _continuing(stations: Stations, start: MixtureFit, others: dict[str, Any]) -> Stations:
+    """The stations with the columns of an earlier fit; it refuses what does not go with that."""
+    if not isinstance(start, MixtureFit) or start.x.ndim != 2:
+        raise TypeError("start must be one MixtureFit, as fit_mixture returns.")
+    for name in (name for name, value in others.items() if value is not None):
+        raise ValueError(f"start sets {name} too. Pass only one of them.")
+    if is_traced(stations, start):
+        raise ValueError("start does not work under jit or vmap. Give components there.")
+    if start.gps is not None and start.search is None:
+        raise ValueError("start is from version 0.1, which kept no bounds. Fit once without it.")
+    now, before = (
+        (s.x.dtype.name, s.x.shape[1], p)
+        for s, p in ((stations, stations.coordinates), (start, start.centre.size))
+    )
+    if now != before:
+        raise ValueError(
+            f"The precision, the columns of x and the coordinates of a value are {now} in "
+            f"stations, but {before} in start. They must be the same."
+        )
+    schema = start.schema.including({"stations": stations.schema}, start.x.shape[1])
+    return stations.continuing(schema, start.x, "stations")
 
 
 def _are_many(stations: Stations) -> bool:
@@ -260,6 +301,7 @@ def _smoother(
     moments: Moments,
     source: Stations,
     devices: Devices,
+    earlier: MixtureFit | None,
     *overrides: Any,
 ) -> Smoother:
     """The fields' GPs start from the defaults for the standardised means of the stations."""
@@ -268,12 +310,20 @@ def _smoother(
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
     layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid))
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
-    parameters = resolve(model, real, *overrides)
-    if len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
+    parameters = resolve(model, real, *overrides) if earlier is None else parameters_of(earlier)
+    if earlier is None and len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):
         params, bounds, fixed = overrides
         # This refuses too heavy a kernel.
         training_loss(model, real, params, bounds, fixed, None, Steps.COMPILED)
     start = as_params(starts_of(parameters), x.dtype)
     model = check_problem(model, real, compiled=True).snapshot(start, x)
-    layout = prepare(model, start, real.unlabelled()).padded(len(x)).unchecked(x=x)
-    return Smoother(model, devices, Space.of(parameters, x.dtype), layout)
+    layout = prepare(model, start, real.unlabelled())
+    size = min(capacity(len(real.y), FIELDS_PADDING), len(x))
+    # A refit is too short to repay a compilation, so it needs the size that the earlier fit had.
+    repays = earlier is None or size == capacity(
+        int(np.sum(on_host(earlier.valid))), FIELDS_PADDING
+    )
+    most = FIELDS_COMPILED_UP_TO if repays else COMPILED_UP_TO
+    eager = not devices and runs_eagerly(model, len(real.y), source, above=most)
+    layout = layout if eager else layout.padded(size).unchecked(x=x[:size])
+    return Smoother(model, devices, eager, Space.of(parameters, x.dtype), layout)
