@@ -3,12 +3,11 @@
 Peers that have a setting get the one that is best on the held-out stations.
 """
 
-import functools
-
 import numpy as np
 from scipy.stats import gaussian_kde, norm
 
 from benchmarks.harness import arguments, digits, header, isolated, once, row
+from benchmarks.network import network_mixture
 from benchmarks.stations import SETS, fvgp, split
 
 
@@ -19,63 +18,15 @@ def long_table(data):
     return (x - x.mean(0)) / x.std(0), y, (data.x_test - x.mean(0)) / x.std(0)
 
 
-@functools.cache
-def network_trainer(components, p):
-    """A mixture density network: two tanh layers of 64, full covariances, Adam on minibatches."""
-    import jax
-    import jax.numpy as jnp
-    import optax
-
-    def mixture(layers, x):
-        for w, b in layers[:-1]:
-            x = jnp.tanh(x @ w + b)
-        out = (x @ layers[-1][0] + layers[-1][1]).reshape(len(x), components, -1)
-        root = out[..., 1 + p :].reshape(len(x), components, p, p)  # of the precision
-        root = jnp.tril(root, -1) + jnp.eye(p) * jnp.exp(root + 1)
-        return jax.nn.log_softmax(out[..., 0]), out[..., 1 : 1 + p], root
-
-    def loss(layers, x, y):
-        log_weights, means, root = mixture(layers, x)
-        z = (root * (y[:, None] - means)[:, :, None]).sum(-1)
-        log_scale = jnp.log(jnp.diagonal(root, axis1=2, axis2=3)).sum(-1)
-        return -jax.nn.logsumexp(log_weights + log_scale - (z**2).sum(-1) / 2, axis=1).mean()
-
-    optimizer = optax.adam(optax.cosine_decay_schedule(0.01, 4000))
-
-    @jax.jit
-    def train(key, x, y, x_test):
-        sizes = (2, 64), (64, 64), (64, components * (1 + p + p * p))
-        keys = jax.random.split(key, 4003)
-        layers = [
-            (jax.random.normal(k, s, np.float32) / s[0] ** 0.5, jnp.zeros(s[1], np.float32))
-            for k, s in zip(keys[:3], sizes, strict=True)
-        ]
-
-        def step(carry, key):
-            rows = jax.random.randint(key, (256,), 0, len(x))
-            update, state = optimizer.update(jax.grad(loss)(carry[0], x[rows], y[rows]), carry[1])
-            return (optax.apply_updates(carry[0], update), state), None
-
-        return mixture(jax.lax.scan(step, (layers, optimizer.init(layers)), keys[3:])[0][0], x_test)
-
-    return train
-
-
 def density_network(data, components, step):
-    import jax
-
     import fvgp_jax as fv
 
     x, y, x_test = long_table(data)
     rng = np.random.default_rng(0)
     rows = rng.permutation(np.resize(np.arange(len(y)), 200_000))  # one shape, one compilation
-    z = (y[rows] + step * rng.uniform(-0.5, 0.5, y[rows].shape) - y.mean(0)) / y.std(0)
-    arrays = (a.astype(np.float32) for a in (x[rows], z, np.resize(x_test, (64, 2))))
-    with jax.enable_x64(False):
-        out = network_trainer(components, y.shape[1])(jax.random.key(0), *arrays)
-    log_weights, means, root = (np.asarray(a, float)[: len(x_test)] for a in out)
-    covariances = np.linalg.inv(root.mT @ root) * np.outer(y.std(0), y.std(0))
-    dist = fv.VectorMixture(np.exp(log_weights), y.mean(0) + y.std(0) * means, covariances)
+    y = y[rows] + step * rng.uniform(-0.5, 0.5, y[rows].shape)
+    parts = network_mixture(x[rows], y, np.resize(x_test, (64, 2)), components)
+    dist = fv.VectorMixture(*(part[: len(x_test)] for part in parts))
     return dist if y.shape[1] > 1 else dist.marginal(0)
 
 
