@@ -58,12 +58,17 @@ def _fields_at(fitted: MixtureFit, x: Array) -> Fields:
     return Fields(fields, variance, np.zeros((), x.dtype))
 
 
-def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
+def require_fit(fitted: MixtureFit) -> None:
+    """Refuse anything but one fit, in a precision that JAX has."""
     if not isinstance(fitted, MixtureFit):
         raise TypeError(f"fitted must come from fit_mixture, not be a {type(fitted).__name__}.")
     if fitted.x.ndim != 2:
         raise ValueError("fitted is a batch. Map over it with jax.vmap.")
     inputs.require_precision(fitted.x.dtype)
+
+
+def _new_inputs(fitted: MixtureFit, x_new: Any) -> Array:
+    require_fit(fitted)
     return inputs.as_new_inputs(x_new, fitted.x, fitted.schema)
 
 
