@@ -25,6 +25,7 @@ from fvgp_jax.inference import (
 from fvgp_jax.mixture import (
     Mixture,
     MixtureFit,
+    MixtureSummary,
     Scores,
     Stations,
     VectorMixture,
@@ -34,6 +35,7 @@ from fvgp_jax.mixture import (
     predict_mixture,
     sample_mixtures,
     score_mixture,
+    summary,
     wasserstein,
 )
 from fvgp_jax.model.model import Model
@@ -55,7 +57,6 @@ from fvgp_jax.training import (
     fit_many,
     init_params,
     sample_params,
-    summary,
 )
 
 __all__ = [
@@ -70,6 +71,7 @@ __all__ = [
     "Inducing",
     "Mixture",
     "MixtureFit",
+    "MixtureSummary",
     "Model",
     "Optimum",
     "Parameter",

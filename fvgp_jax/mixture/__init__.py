@@ -3,6 +3,7 @@
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
 from fvgp_jax.mixture.prediction import predict_mixture, sample_mixtures
+from fvgp_jax.mixture.report import MixtureSummary, summary
 from fvgp_jax.mixture.scores import Scores, cross_validate, histogram_kl, score_mixture, wasserstein
 from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.mixture.vector import VectorMixture
@@ -10,6 +11,7 @@ from fvgp_jax.mixture.vector import VectorMixture
 __all__ = [
     "Mixture",
     "MixtureFit",
+    "MixtureSummary",
     "Scores",
     "Stations",
     "VectorMixture",
@@ -19,5 +21,6 @@ __all__ = [
     "predict_mixture",
     "sample_mixtures",
     "score_mixture",
+    "summary",
     "wasserstein",
 ]

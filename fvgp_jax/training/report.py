@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,13 +60,15 @@ class Summary:
     advice: str = ""
 
     def __repr__(self) -> str:
-        table = [("parameter", "value", "std. error", ""), *map(_cells, self.rows)]
-        names, values, errors, _ = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = (
-            f"{name:<{names}}  {value:>{max(values, 12)}}  {error:>{errors}}  {note}".rstrip()
-            for name, value, error, note in table
-        )
-        return "\n".join([self.headline, "", *lines, "", self.advice]).rstrip()
+        table = [("parameter", "value".rjust(12), "std. error", ""), *map(_cells, self.rows)]
+        return "\n".join([self.headline, "", *aligned(table, "<>><"), "", self.advice]).rstrip()
+
+
+def aligned(table: Sequence[Sequence[str]], sides: str) -> list[str]:
+    """The lines of a table whose columns are flush left, "<", or right, ">"."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    formats = [f"{side}{width}" for side, width in zip(sides, widths, strict=True)]
+    return ["  ".join(map(format, row, formats, strict=True)).rstrip() for row in table]
 
 
 def _cells(row: Row) -> tuple[str, str, str, str]:
@@ -86,11 +89,7 @@ def _duration(seconds: float, digits: int) -> str:
 
 
 def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None = None) -> Summary:
-    """A fit's parameters with standard errors, which of them rest on a bound, and why it stopped.
-
-    The errors come from the curvature of the likelihood and of the fit's priors, or of `log_prior`
-    in place of those.
-    """
+    """The public `summary`, for a GP: standard errors from the curvature at the optimum."""
     if np.ndim(found.log_likelihood):
         raise ValueError("found is a batch. Pick a member: jax.tree.map(lambda a: a[i], found).")
     bounds = jax.tree.map(Bounds, found.bounds.low, found.bounds.high)
