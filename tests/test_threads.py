@@ -83,7 +83,7 @@ def test_late_imports_take_turns():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Import | ast.ImportFrom) and node.col_offset
     }
-    assert late <= {"plot.py", "flights.py"}  # matplotlib is for one thread anyway
+    assert late <= {"axes.py", "flights.py"}  # matplotlib is for one thread anyway
 
 
 def test_background_work_ends_with_its_block_and_raises():
