@@ -25,7 +25,11 @@ def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, 
     if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
     x, y = np.asarray(data.x)[data.valid], np.asarray(data.y)[data.valid]
-    return x, y, tuple(map(with_places, data.schema.of_width(dimension), x.T, strict=True))
+    return (
+        x,
+        y,
+        tuple(map(with_places, data.schema.of_width(dimension), x.T[:dimension], strict=True)),
+    )
 
 
 def curve(
