@@ -63,6 +63,7 @@ class MixtureFit(Conditioned):
         lower, upper: The hard limits.
         value_scale: How the values follow from latent ones; None if they are the same.
         strays: How many values were set aside.
+        resolution: The step to which values were taken as rounded, (P,).
         shared: For many stations, the fields on one basis. Then `gps` and what it gives are None.
     """
 
@@ -82,6 +83,7 @@ class MixtureFit(Conditioned):
     upper: Array
     value_scale: Scale | None = None
     strays: Array | None = None
+    resolution: Array | None = None
     shared: Shared | None = None
 
     @property
@@ -189,6 +191,7 @@ def fit_mixture(
         source.upper,
         source.scale,
         source.strays,
+        source.resolution,
     )
     sizes = tuple(len(member.typical_log_variance) for member in members)
     arrays = placed_like(on_host(arrays), source)
@@ -216,7 +219,7 @@ def _fit_many_stations(source: Stations, components: int, rounds: int) -> Mixtur
     nothing: Any = None
     arrays = np.ones(1, centre.dtype), nothing, stations.x, stations.valid, *[nothing] * 3
     of_values = centre, scale, source.lower, source.upper, source.scale, source.strays
-    placed = placed_like(on_host((*arrays, *of_values)), source)
+    placed = placed_like(on_host((*arrays, *of_values, source.resolution)), source)
     return MixtureFit(Model(), (components,), source.schema, *placed, shared).conditioned_anew()
 
 

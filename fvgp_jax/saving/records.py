@@ -152,7 +152,7 @@ RECORDS = {
     "MixtureFit": _conditioned(
         MixtureFit,
         "model sizes schema shares gps x valid station_fields station_uncertainty "
-        "typical_log_variance centre scale lower upper value_scale strays shared",
+        "typical_log_variance centre scale lower upper value_scale strays resolution shared",
         mixture_readings,
     ),
     "Mixture": _plain(
