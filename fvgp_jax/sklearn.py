@@ -113,8 +113,8 @@ class DistributionRegressor(_OnTables):
     Inputs and targets need no scaling. Tables, times and categories are read as by `Stations`.
 
     Args:
-        components, model, rounds: As for `fit_mixture`.
-        lower, upper, resolution: As for `Stations`; left out, they are read from y.
+        components, model: As for `fit_mixture`.
+        scale, lower, upper, resolution: As for `Stations`; left out, they are read from y.
 
     Attributes:
         fit_: The `MixtureFit`, for the functional API.
@@ -125,12 +125,12 @@ class DistributionRegressor(_OnTables):
         components: int | None = None,
         *,
         model: Model | None = None,
-        rounds: int = 40,
+        scale: str | None = None,
         lower: Any = None,
         upper: Any = None,
         resolution: Any = None,
     ) -> None:
-        self.components, self.model, self.rounds = components, model, rounds
+        self.components, self.model, self.scale = components, model, scale
         self.lower, self.upper, self.resolution = lower, upper, resolution
 
     def __sklearn_tags__(self) -> Tags:
@@ -143,10 +143,10 @@ class DistributionRegressor(_OnTables):
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         X, y = self._training(X, y)
         weights = _weights(sample_weight, X)
-        values = {"lower": self.lower, "upper": self.upper, "resolution": self.resolution}
+        values = {name: getattr(self, name) for name in ("scale", "lower", "upper", "resolution")}
         with jax.enable_x64(True):
             stations = Stations.from_samples(X, y, weights=weights, valid=weights > 0, **values)
-            self.fit_ = fit_mixture(stations, self.components, model=self.model, rounds=self.rounds)
+            self.fit_ = fit_mixture(stations, self.components, model=self.model)
         self._remember(X)
         return self
 
@@ -154,9 +154,7 @@ class DistributionRegressor(_OnTables):
         """The mean at X, (M, D), as (M,); with `return_std`, also a new value's, (M,)."""
         with jax.enable_x64(True):
             dist = self.predict_distribution(X)
-            return (
-                (np.array(dist.mean), np.sqrt(dist.variance)) if return_std else np.array(dist.mean)
-            )
+            return (np.array(dist.mean), np.array(dist.std)) if return_std else np.array(dist.mean)
 
     def predict_quantiles(self, X: Any, levels: Any = (0.05, 0.5, 0.95)) -> np.ndarray:
         """The quantiles at each row of X: (M, L) for L levels, or (M,) for one number."""

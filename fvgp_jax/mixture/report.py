@@ -21,7 +21,7 @@ from fvgp_jax.training.priors import LogPrior
 from fvgp_jax.training.report import aligned
 
 _ROWS = 256  # of the sample: an influence is then known to about a twentieth of itself
-_LEVELS = (np.arange(12)[:, None] + 0.5) / 12
+_LEVELS = 12  # of the quantiles at each row
 
 
 class Influence(NamedTuple):
@@ -115,15 +115,18 @@ def predict_nearby(fitted: MixtureFit, x: np.ndarray) -> Any:
 
 def _of_mixture(fitted: MixtureFit) -> MixtureSummary:
     x, rng = locations(fitted), np.random.default_rng(0)
-    headline = f"A mixture of {fitted.components} components on {len(x):,} stations."
+    size = f"{fitted.components} component{'s' * (fitted.components > 1)}"
+    headline = f"A mixture of {size} on {len(x):,} stations."
     x = x[np.lexsort(x.T)]  # the same sample, whatever order the rows came in
-    sample, donors = (x[np.resize(rng.permutation(len(x)), _ROWS)] for _ in range(2))
-    donors = rng.permutation(donors)
+    sample = x[rng.permutation(np.resize(rng.permutation(len(x)), _ROWS))]
+    donors = np.roll(sample, 1, axis=0)
     dist = predict_nearby(fitted, sample)
     directions = _directions(dist)
+    # Each row has its own levels, so that together they reach the tails, and rare counts.
+    levels = (np.arange(_LEVELS)[:, None] + (np.arange(_ROWS) + 0.5) / _ROWS) / _LEVELS
 
     def quantiles(dist: Any) -> np.ndarray:  # (directions, levels × rows)
-        return np.array([np.ravel(_along(dist, u).quantile(_LEVELS)) for u in directions])
+        return np.array([np.ravel(_along(dist, u).quantile(levels)) for u in directions])
 
     before, inputs = quantiles(dist), []
     # Gini's mean difference: the mean distance between two entries, from the sorted entries.
@@ -157,7 +160,7 @@ def _components(dist: Any) -> list[Component]:
     marginals = list(map(dist.marginal, range(dist.mean.shape[1]))) if is_vector else [dist]
     for k, weight in enumerate(dist.weights.T):
         alone = 0 * dist.weights + (np.arange(dist.weights.shape[1]) == k)
-        quartiles = [replace(m, weights=alone).quantile([[0.25], [0.5], [0.75]]) for m in marginals]
+        quartiles = [replace(m, weights=alone).quantiles([0.25, 0.5, 0.75]) for m in marginals]
         # Where a component has no weight, its place means nothing.
         low, median, high = np.average(quartiles, axis=2, weights=weight + 1e-30).T
         numbers = (tuple(a.tolist()) if is_vector else a.item() for a in (median, high - low))
@@ -166,4 +169,9 @@ def _components(dist: Any) -> list[Component]:
 
 
 def _assumptions(fitted: MixtureFit) -> list[str]:
-    return []
+    lines = [f"Values: {fitted.assumptions}."]
+    are_counts = fitted.value_scale is not None and fitted.value_scale.step > 0
+    if fitted.resolution is not None and np.any(fitted.resolution) and not are_counts:
+        steps = ", ".join(f"{step:.3g}" for step in np.asarray(fitted.resolution))
+        lines.append(f"Rounding: to steps of {steps}.")
+    return lines

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fvgp_jax.data.inputs import as_floats, require_same_order
+from fvgp_jax.data.inputs import as_floats, require_count, require_same_order
 from fvgp_jax.data.schema import CATEGORY
 from fvgp_jax.mixture import Mixture, MixtureFit, Scores, Stations
 from fvgp_jax.mixture.scores import LEVELS, require_one
@@ -14,6 +14,7 @@ from fvgp_jax.plot.axes import given_or_new, shown
 from fvgp_jax.plot.slices import Slice
 
 _ROUNDS, _SPLIT, _PIECES = 10, 32, 7  # so a mode may be 8⁻¹⁰ of a segment wide
+_MOST_BARS = 200  # of counts; beyond that, evenly spaced ones are drawn
 _MOST_DOTS = 2000  # stations on a map; more would hide it
 
 
@@ -27,6 +28,8 @@ def distribution(
 ) -> Axes:
     """The density predicted for one location, over a histogram of the values observed there.
 
+    Counts get a bar for each probability, and a mass on a limit gets a dotted line.
+
     Args:
         dist: One distribution, as `predict_mixture(fitted, x_new)[i]`.
         values, weights: Observations, (T,), and how often each was seen.
@@ -36,25 +39,42 @@ def distribution(
         raise ValueError("weights belong to values. Pass those too, or neither.")
     require_same_order(values=values, weights=weights)
     dist, ax = require_one(dist), given_or_new(ax)
-    edges = np.asarray(as_floats(bins, "bins"))
-    if not edges.ndim:
-        low, high = np.asarray(dist.quantile([0.002, 0.998]))
-        edges = np.linspace(low, high, int(bins) + 1)
-    limits = [float(limit) for limit in (dist.lower, dist.upper) if np.isfinite(float(limit))]
+    step = 0.0 if dist.scale is None else float(dist.scale.step)
+    edges = _edges(dist, bins, step)
+    limits = [] if step else [float(end) for end in (dist.lower, dist.upper) if np.isfinite(end)]
+    masses = {limit: mass for limit in limits if (mass := float(dist.pmf(limit))) > 0}
     if values is not None:
         values = np.ravel(as_floats(values, "values"))
         weights = np.ones(len(values)) if weights is None else as_floats(weights, "weights")
         weights = np.where(np.isnan(values), 0, np.ravel(weights))  # a missing value is no value
-        counts, _ = np.histogram(values, edges, weights=weights * ~np.isin(values, limits))
-        heights = counts / weights.sum() / np.diff(edges)
+        counts, _ = np.histogram(values, edges, weights=weights * ~np.isin(values, list(masses)))
+        heights = counts / weights.sum() / np.diff(edges) * (step or 1)
         ax.stairs(heights, edges, fill=True, color="0.82", label="observed")
-    ends = np.clip(edges[[0, -1]], float(dist.lower), float(dist.upper))
-    ax.plot(*_density_line(dist, *ends), color="C0", label="predicted")
-    for limit in limits:
-        mass = np.exp(dist.log_prob(limit)).item()
+    low, high = np.clip(edges[[0, -1]], float(dist.lower), float(dist.upper))
+    if step:
+        first, last = np.ceil(low / step - 1e-6), np.floor(high / step + 1e-6)
+        stride = max(np.ceil((last - first + 1) / _MOST_BARS), 1)
+        y = step * np.arange(first, last + 1, stride)
+        ax.bar(y, dist.pmf(y), 0.4 * step * stride, color="C0", label="predicted")
+        if step.is_integer():
+            ax.locator_params("x", integer=True)
+    else:
+        ax.plot(*_density_line(dist, low, high), color="C0", label="predicted")
+    for limit, mass in masses.items():
         ax.axvline(limit, color="C0", linestyle=":", label=f"{mass:.0%} exactly at {limit:g}")
-    ax.set(xlabel="value", ylabel="density")
+    ax.set(xlabel="value", ylabel="probability" if step else "density")
     return ax
+
+
+def _edges(dist: Mixture, bins: Any, step: float) -> np.ndarray:
+    """The given edges, or even ones over the distribution. Each holds equally many counts."""
+    if (edges := np.asarray(as_floats(bins, "bins"))).ndim:
+        return edges
+    count, (low, high) = require_count(bins, "bins"), map(float, dist.interval(0.996))
+    if step:
+        width = step * np.ceil((high - low + step) / step / count - 1e-6)
+        return np.arange(low - step / 2, high + width, width)
+    return np.linspace(low, high if high > low else low + 1, count + 1)
 
 
 def _density_line(dist: Mixture, low: float, high: float) -> tuple[np.ndarray, np.ndarray]:
@@ -65,7 +85,7 @@ def _density_line(dist: Mixture, low: float, high: float) -> tuple[np.ndarray, n
 
     def evaluated(y: np.ndarray) -> np.ndarray:
         y = y.astype(ends.dtype).clip(*np.nextafter(ends, ends[::-1]))  # an end may hold a mass
-        return np.array([y, np.exp(dist.log_prob(y)), dist.cdf(y)])
+        return np.array([y, dist.pdf(y), dist.cdf(y)])
 
     ends = np.array([low, high], dist.weights.dtype)
     shares = np.arange(1, _PIECES + 1) / (_PIECES + 1)
@@ -111,7 +131,7 @@ def centiles(
         x = shown(x, column)
         x = x + np.random.default_rng(0).uniform(-0.3, 0.3, len(x)) if are_levels else x
         ax.plot(x, y, ".", color="0.65", markersize=2, label="observed", rasterized=True)
-    curves = np.asarray(dist.quantile(levels[:, None]))
+    curves = np.asarray(dist.quantiles(levels))
     if are_levels:  # a bar across each level's dots
         grid = np.ravel(grid[:, None] + [np.nan, -0.3, 0.3])
         curves = np.repeat(curves, 3, axis=1)

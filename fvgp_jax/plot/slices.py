@@ -11,6 +11,7 @@ from fvgp_jax.data.inputs import as_new_inputs
 from fvgp_jax.data.schema import CATEGORY, DURATION, TIME, Column, Schema, duration_unit
 from fvgp_jax.mixture import MixtureFit, Stations
 from fvgp_jax.mixture.report import input_names, locations, predict_nearby
+from fvgp_jax.mixture.scales import Scale
 from fvgp_jax.plot.axes import around, label_axis, shown, with_places
 
 _NAMED = 6  # the most held inputs that a title names
@@ -68,11 +69,15 @@ class Slice(NamedTuple):
                 distance += (x[:, i] != self.held[i]) / 2
         near &= distance <= (np.quantile(distance[near], 0.2) if near.any() else 0)
         places, values = [], []
-        for cells in (stations.points, stations.bins):
-            row, entry = np.nonzero((cells.weights > 0) & near[cells.station][:, None])
-            ends = np.ma.masked_invalid(cells.values[row, :, entry])  # a bin is at its middle
-            places.append(x[cells.station[row], self.free[0]])
-            values.append(ends.mean(axis=1).filled(np.nan))
+        points, treatment = stations.points, stations.treatment
+        if treatment is not None:  # a -999 would flatten the plot
+            strays = treatment.is_stray(points.values, stations.scale or Scale.of())
+            points = points._replace(weights=points.weights * ~strays)
+        for cells in (points, stations.bins):
+            station, ends, _ = cells.entries()
+            middle = np.ma.masked_invalid(ends).mean(axis=1).filled(np.nan)  # or the finite end
+            places.append(x[station[near[station]], self.free[0]])
+            values.append(middle[near[station]])
         return np.concatenate(places), np.concatenate(values)
 
     def label(self, ax: Axes) -> None:

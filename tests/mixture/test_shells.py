@@ -16,6 +16,7 @@ import fvgp_jax as fv
 import fvgp_jax.sklearn
 from fvgp_jax import plot
 from fvgp_jax.mixture import report
+from fvgp_jax.mixture.scales import Scale
 from fvgp_jax.sklearn import DistributionRegressor
 
 RNG = np.random.default_rng(0)
@@ -26,7 +27,7 @@ X = pd.DataFrame(
         "dose": RNG.choice(np.linspace(0, 1, 5), 4000),
     }
 )
-WEIGHTS = np.r_[0, RNG.integers(1, 3, 3999)]
+WEIGHTS = np.r_[0, 1, RNG.integers(1, 3, 3998)]
 
 
 def truth(x):
@@ -34,7 +35,7 @@ def truth(x):
     return stats.norm(4 * x["dose"], np.where(x["kind"] == "wild", 1.2, 0.4))
 
 
-Y = np.r_[1e6, truth(X[1:]).rvs(random_state=0)]  # the first has no weight
+Y = np.r_[1e6, -999, truth(X[2:]).rvs(random_state=0).round(2)]  # one without weight, and a stray
 NEW = pd.DataFrame({"dose": [0.3, 0.6, 0.9], "kind": ["wild", "calm", "calm"], "idle": 0.5})
 
 
@@ -90,7 +91,7 @@ def test_estimator_follows_the_conventions(monkeypatch):
 
 def test_summary_ranks_the_inputs_by_their_true_influence(estimator):
     found, levels = fv.summary(estimator.fit_), (np.arange(50)[:, None] + 0.5) / 50
-    apart = np.mean(np.abs(Y[2:] - Y[1:-1]))
+    apart = np.mean(np.abs(Y[3:] - Y[2:-1]))
     assert [name for name, _ in found.inputs] == ["dose", "kind", "idle"]
     for name, change in found.inputs:
         swapped = X.assign(**{name: np.roll(X[name], 1)})
@@ -98,6 +99,10 @@ def test_summary_ranks_the_inputs_by_their_true_influence(estimator):
         assert change == pytest.approx(expected, rel=0.15, abs=0.02)
     (component,) = found.components
     assert component == pytest.approx((1, 2, 0.8 * 1.349), rel=0.05)
+    assert found.assumptions == [
+        "Values: real numbers; 1 stray value set aside.",
+        "Rounding: to steps of 0.01.",
+    ]
     assert "30 stations" in str(found) and "\ndose " in str(found)
     for mistake in ((estimator.fit_, None, X), (fv.Model(),)):
         with pytest.raises(TypeError, match="for a mixture"):
@@ -117,12 +122,14 @@ def test_summary_sees_a_change_of_correlation(estimator, monkeypatch):
 
 
 def test_centiles(estimator, ax):
-    stations = fv.Stations.from_samples(X[1:].iloc[:, ::-1], Y[1:])
+    x = X[1:].iloc[:, ::-1].copy()
+    x.iloc[0] = 0.5, "wild", 1.0  # where the stray would be drawn
+    stations = fv.Stations.from_samples(x, Y[1:])
     plot.centiles(estimator.fit_, "dose", stations, at={"kind": "wild"}, levels=[0.9, 0.5], ax=ax)
     dots, _, upper = ax.lines
     np.testing.assert_allclose(upper.get_ydata(), 4 * upper.get_xdata() + 1.2816 * 1.2, atol=0.2)
-    near = (X.kind == "wild") & (X.idle == 1) & (WEIGHTS > 0)
-    assert_close(np.sort(dots.get_ydata()), np.sort(Y[near]))
+    near = (X.kind == "wild") & (X.idle == 1) & (np.abs(Y) < 100)
+    assert_close(np.unique(dots.get_ydata()), np.unique(Y[near]))
     assert (ax.get_title(), upper.get_label()) == ("kind = wild, idle = 1", "90%")
     ax.clear()
     (line,) = plot.centiles(estimator.fit_, 1, at={-1: 0.25}, levels=0.9, ax=ax).lines
@@ -165,3 +172,19 @@ def test_drawn_density_integrates_to_one(width, weight, ax):
     y, density = line.get_data()
     assert np.trapezoid(density, y) == pytest.approx(0.996, abs=1e-3)  # the tails are left out
     assert_close(density, stats.norm.pdf(y[:, None], means, [width, 2]) @ weights, 1e-6)
+
+
+def test_counts_are_drawn_as_bars(ax):
+    dist = fv.Mixture(*np.array([[1.0], [1.0], [2.25]]), lower=0.0, scale=Scale.of(step=1))
+    plot.distribution(dist, [0, 0, 1, 3], ax=ax)
+    (bars,), observed = ax.containers, ax.patches[0].get_data()
+    assert_close([bar.get_center()[0] for bar in bars], np.arange(6))
+    assert_close(bars.datavalues, np.diff(stats.norm(1, 1.5).cdf(np.r_[-np.inf, 0.5:6])))
+    assert_close(observed.values, [0.5, 0.25, 0, 0.25, 0, 0])
+    assert not ax.lines
+
+
+def test_a_warped_density_is_drawn_in_the_values_units(ax):
+    dist = fv.Mixture(*np.array([[1.0], [-2.0], [4.0]]), lower=0.0, scale=Scale.of(0, 50))
+    (line,) = plot.distribution(dist, bins=[-10, 100, 700], ax=ax).lines  # and no mass at 0
+    assert np.trapezoid(*line.get_data()[::-1]) == pytest.approx(1, abs=2e-3)
