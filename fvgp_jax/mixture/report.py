@@ -57,8 +57,8 @@ class MixtureSummary:
     def __repr__(self) -> str:
         inputs = [(name, f"{change:.1%}") for name, change in self.inputs]
         components = [
-            (str(k), f"{weight:.1%}", *(", ".join(f"{v:.6g}" for v in np.ravel(a)) for a in rest))
-            for k, (weight, *rest) in enumerate(self.components, 1)
+            (str(k), f"{weight:.1%}", _listed(median, 6), _listed(spread, 3))
+            for k, (weight, median, spread) in enumerate(self.components, 1)
         ]
         parts = (
             [self.headline, *self.assumptions],
@@ -68,6 +68,10 @@ class MixtureSummary:
             ),
         )
         return "\n\n".join(map("\n".join, parts))
+
+
+def _listed(numbers: Any, digits: int) -> str:
+    return ", ".join(f"{float(f'{number:.{digits}g}'):g}" for number in np.ravel(numbers))
 
 
 @overload
@@ -172,6 +176,5 @@ def _assumptions(fitted: MixtureFit) -> list[str]:
     lines = [f"Values: {fitted.assumptions}."]
     are_counts = fitted.value_scale is not None and fitted.value_scale.step > 0
     if fitted.resolution is not None and np.any(fitted.resolution) and not are_counts:
-        steps = ", ".join(f"{step:.3g}" for step in np.asarray(fitted.resolution))
-        lines.append(f"Rounding: to steps of {steps}.")
+        lines.append(f"Rounding: to steps of {_listed(fitted.resolution, 3)}.")
     return lines

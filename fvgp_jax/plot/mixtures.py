@@ -14,7 +14,7 @@ from fvgp_jax.plot.axes import given_or_new, shown
 from fvgp_jax.plot.slices import Slice
 
 _ROUNDS, _SPLIT, _PIECES = 10, 32, 7  # so a mode may be 8⁻¹⁰ of a segment wide
-_MOST_BARS = 200  # of counts; beyond that, evenly spaced ones are drawn
+_MOST_BARS = 80  # of counts; beyond that, evenly spaced ones are drawn
 _MOST_DOTS = 2000  # stations on a map; more would hide it
 
 
@@ -39,7 +39,7 @@ def distribution(
         raise ValueError("weights belong to values. Pass those too, or neither.")
     require_same_order(values=values, weights=weights)
     dist, ax = require_one(dist), given_or_new(ax)
-    step = 0.0 if dist.scale is None else float(dist.scale.step)
+    step = _step(dist)
     edges = _edges(dist, bins, step)
     limits = [] if step else [float(end) for end in (dist.lower, dist.upper) if np.isfinite(end)]
     masses = {limit: mass for limit in limits if (mass := float(dist.pmf(limit))) > 0}
@@ -64,6 +64,11 @@ def distribution(
         ax.axvline(limit, color="C0", linestyle=":", label=f"{mass:.0%} exactly at {limit:g}")
     ax.set(xlabel="value", ylabel="probability" if step else "density")
     return ax
+
+
+def _step(dist: Mixture) -> float:
+    """The gap between counts; 0 for other values."""
+    return 0.0 if dist.scale is None else float(dist.scale.step)
 
 
 def _edges(dist: Mixture, bins: Any, step: float) -> np.ndarray:
@@ -128,8 +133,9 @@ def centiles(
     grid, are_levels = shown(cut.grid[0], column), column.kind == CATEGORY
     if stations is not None:
         x, y = cut.nearby(stations)
-        x = shown(x, column)
-        x = x + np.random.default_rng(0).uniform(-0.3, 0.3, len(x)) if are_levels else x
+        jitter = np.random.default_rng(0).uniform(-0.3, 0.3, (2, len(x)))  # of levels and counts
+        x = shown(x, column) + jitter[0] if are_levels else shown(x, column)
+        y = y + _step(dist) * jitter[1]
         ax.plot(x, y, ".", color="0.65", markersize=2, label="observed", rasterized=True)
     curves = np.asarray(dist.quantiles(levels))
     if are_levels:  # a bar across each level's dots

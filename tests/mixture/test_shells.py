@@ -89,6 +89,13 @@ def test_estimator_follows_the_conventions(monkeypatch):
         check_estimator(DistributionRegressor())
 
 
+def test_small_weights_keep_their_proportions(monkeypatch):
+    monkeypatch.setattr(fvgp_jax.sklearn, "fit_mixture", lambda stations, *_, **__: stations)
+    x, weights = np.array([[3.0], [1], [2], [3], [0]]), np.array([0.1, 0.4, 0, 0.1, 0.4])
+    stations = DistributionRegressor().fit(x, Y[2:7], weights).fit_
+    assert_close(stations.moments().count, np.array([0.4, 0.4, 0.2]) / (weights @ weights))
+
+
 def test_summary_ranks_the_inputs_by_their_true_influence(estimator):
     found, levels = fv.summary(estimator.fit_), (np.arange(50)[:, None] + 0.5) / 50
     apart = np.mean(np.abs(Y[3:] - Y[2:-1]))
@@ -118,7 +125,7 @@ def test_summary_sees_a_change_of_correlation(estimator, monkeypatch):
     monkeypatch.setattr(report, "predict_mixture", predict)
     found = fv.summary(estimator.fit_)
     assert found.inputs[0].name == "idle" and found.inputs[0].change > 0.02
-    assert found.inputs[1].change < 1e-12 and "1.34898, 1.34898" in str(found)
+    assert found.inputs[1].change < 1e-12 and "1.35, 1.35" in str(found)
 
 
 def test_centiles(estimator, ax):
