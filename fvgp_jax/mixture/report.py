@@ -176,5 +176,5 @@ def _assumptions(fitted: MixtureFit) -> list[str]:
     lines = [f"Values: {fitted.assumptions}."]
     are_counts = fitted.value_scale is not None and fitted.value_scale.step > 0
     if fitted.resolution is not None and np.any(fitted.resolution) and not are_counts:
-        lines.append(f"Rounding: to steps of {_listed(fitted.resolution, 3)}.")
+        lines.append(f"Taken as rounded to steps of {_listed(fitted.resolution, 3)}.")
     return lines
