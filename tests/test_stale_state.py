@@ -18,6 +18,7 @@ from oracles import PARAMS, assert_close, compilations
 
 import fvgp_jax as fv
 from fvgp_jax import kernels
+from fvgp_jax._base.pytrees import pytree
 from fvgp_jax.ggmp import GGMP, hyperparameters
 from fvgp_jax.gp import GP
 
@@ -297,3 +298,16 @@ def test_a_function_that_looks_across_rows_is_refused_or_given_whole_inputs():
     assert_close(jittered.log_likelihood, oracles.log_likelihood(PARAMS, X, Y, 1e-6))
     expected = oracles.log_likelihood(PARAMS | {"mean": 0}, X, Y - centred(X, None))
     assert_close(GP(2, X, Y, H, 0.05, gp_mean_function=centred).log_likelihood(H), expected)
+
+
+@pytree
+class Holder:
+    post: fv.Posterior
+
+
+def test_a_posterior_inside_another_object_pickles_without_float64():
+    post = fv.condition(fv.Model(), PARAMS, DATA)
+    with jax.enable_x64(False):
+        twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(Holder(post)))))
+    assert_close(fv.predict(twice.post, NEW), fv.predict(post, NEW))
+    assert not twice.post.data.x.flags.writeable

@@ -21,7 +21,15 @@ def as_numpy_state(instance: Any) -> dict[str, Any]:
         return np.asarray(leaf) if is_numbers else leaf
 
     names = (field.name for field in dataclasses.fields(instance))
-    return {name: jax.tree.map(on_host, getattr(instance, name)) for name in names}
+    return {
+        name: jax.tree.map(on_host, getattr(instance, name), is_leaf=_pickles_itself)
+        for name in names
+    }
+
+
+def _pickles_itself(node: Any) -> bool:
+    """Such a part is left whole: flattening a posterior would factorise it, which needs x64."""
+    return getattr(type(node), "__setstate__", None) is from_numpy_state
 
 
 def read_only[T](tree: T) -> T:
@@ -34,7 +42,8 @@ def read_only[T](tree: T) -> T:
 
 def from_numpy_state(instance: object, state: dict[str, Any]) -> None:
     """For pickle and `copy`, which make arrays writeable again."""
-    vars(instance).update(read_only(state))
+    read_only([leaf for leaf in tree_leaves(state, _pickles_itself) if not _pickles_itself(leaf)])
+    vars(instance).update(state)
 
 
 @np.printoptions(threshold=10, edgeitems=2)
