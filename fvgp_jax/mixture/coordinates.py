@@ -10,13 +10,14 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data.levels import Categories
 
 # The quantiles at which a warp may bend: close together at the ends, where growth often is.
 _KNOTS = 0.002 + 0.996 * np.sin(np.linspace(0, np.pi / 2, 13)) ** 2
 _BEND_UNIT, _BEND_SPREAD = 0.25, 0.4  # of a step in the log slope: Adam's unit, and the prior's
+_MOST_BEYOND = 0.1  # of a column's values, for a refit
 _EMBEDDING = 3  # coordinates for each category
 
 
@@ -74,6 +75,17 @@ class Coordinates:
         heights = rises / np.where(np.array(spread) > 0, spread, 1)[:, None]
         codes: list[Array] = [np.unique(x[:, d]) for d in categories]
         return Coordinates(categories, knots, heights.astype(x.dtype), codes)
+
+    def knows(self, x: Array) -> bool:
+        """Whether all levels in x are certain to be among those that were seen."""
+        seen = zip(self.categories, self.codes, strict=True)
+        return all(not is_traced(x, own) and np.isin(x[:, d], own).all() for d, own in seen)
+
+    def covers(self, x: np.ndarray) -> bool:
+        """Whether x has no new level, and few numbers beyond the knots."""
+        numbers, ends = np.delete(x, self.categories, axis=1), np.asarray(self.knots)[:, [0, -1]].T
+        beyond = ((numbers < ends[0]) | (numbers > ends[1])).mean(axis=0)
+        return self.knows(x) and bool(np.all(beyond < _MOST_BEYOND))
 
     def encoded(self, x: Array) -> Encoded:
         """The knots are at 0, 1, ..., S. Beyond them, places grow as a logarithm."""

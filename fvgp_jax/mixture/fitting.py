@@ -176,8 +176,11 @@ def fit_mixture(
     if components is not None:
         components = inputs.require_count(components, "components")
     is_usual = all(own is None for own in (model, params, bounds, fixed, devices))
-    if is_usual and not traced and _are_many(stations):
-        return _fit_many_stations(stations, components or COMPONENTS, rounds)
+    earlier = start.shared if start else None
+    if earlier and devices is not None:
+        raise ValueError("start shares one basis among its fields, so devices cannot shard them.")
+    if earlier or (is_usual and not traced and _are_many(stations)):
+        return _fit_many_stations(stations, components or COMPONENTS, rounds, earlier)
     model = Model() if model is None else model
     _require_room(model, stations, components, as_devices(devices))
     stations = stations.latent() if traced else stations.latent().at_capacity()
@@ -254,7 +257,9 @@ def _are_many(stations: Stations) -> bool:
     return size > (_MOST_FULL_STATIONS if values >= _FULL * size else _MOST_SPARSE_STATIONS)
 
 
-def _fit_many_stations(source: Stations, components: int, rounds: int) -> MixtureFit:
+def _fit_many_stations(
+    source: Stations, components: int, rounds: int, earlier: Shared | None
+) -> MixtureFit:
     stations = source.latent()
     size, fields = len(stations.x), components * channel_count(stations.coordinates)
     call = f"A mixture of {components} components on {size:,} stations"
@@ -264,7 +269,7 @@ def _fit_many_stations(source: Stations, components: int, rounds: int) -> Mixtur
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
     categories = categories_of(source.schema.columns)
     with sharing_cores(), progress(None, "rounds") as bar:
-        shared = fit_shared(stations, moments, categories, components, rounds, bar.update)
+        shared = fit_shared(stations, moments, categories, components, rounds, bar.update, earlier)
     nothing: Any = None
     arrays = np.ones(1, centre.dtype), nothing, stations.x, stations.valid, *[nothing] * 3
     of_values = centre, scale, source.lower, source.upper, source.scale, source.strays

@@ -32,8 +32,9 @@ def fit_shared(
     tick: Callable[[], Any],
     earlier: Shared | None = None,
 ) -> Shared:
-    """For standardised stations, all valid. A refit keeps to the `earlier` structure."""
+    """For standardised stations, all valid. It carries on from an `earlier` fit that covers them."""
     x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])
+    earlier = earlier if earlier and earlier.coordinates.covers(x) else None
     coordinates = earlier.coordinates if earlier else Coordinates.of(x, categories)
     encoded = map_unpadded(coordinates.encoded, x, SHARED_BLOCK)
     warp = earlier.basis.warp if earlier else coordinates.first_warp(encoded.levels, values)

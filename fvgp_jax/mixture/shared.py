@@ -60,8 +60,7 @@ class Shared(NamedTuple):
     def at(self, x: Array) -> Fields:
         """At inputs, (M, D). An unseen level may be like any of those that were seen."""
         coordinates, warp, x = on_host((self.coordinates, self.basis.warp, x))
-        seen = zip(coordinates.categories, coordinates.codes, strict=True)
-        if all(not is_traced(x, codes) and np.isin(x[:, d], codes).all() for d, codes in seen):
+        if coordinates.knows(x):
             return self._at_seen(x)
         copies = coordinates.stand_ins(warp, x, _STAND_INS)
         each = self._at_seen(copies.reshape(-1, x.shape[1]))

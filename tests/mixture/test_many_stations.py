@@ -77,6 +77,19 @@ def test_error_bars_grow_beyond_the_data_and_for_an_unseen_level(fitted):
     assert errors[2] > 0.5  # the levels' offsets have a standard deviation of 1
 
 
+def test_a_refit_carries_on_unless_there_is_a_new_level(fitted, monkeypatch):
+    rounds, train = [], many_stations.trained
+    monkeypatch.setattr(
+        many_stations, "trained", lambda *a: train(*a[:4], lambda: rounds.append(1))
+    )
+    again = fv.fit_mixture(fv.Stations.from_samples(X, Y + 0.3 * X.t), start=fitted)
+    moved = fv.predict_mixture(again, NEW).log_prob(Y_NEW + 0.3 * NEW.t)
+    assert np.mean(TRUE - moved) < 0.03 and len(rounds) <= 11
+    renamed = fv.Stations.from_samples(X.replace({"soil": {"loam": "peat"}}), Y)
+    dist = fv.predict_mixture(fv.fit_mixture(renamed, start=fitted), NEW.replace({"loam": "peat"}))
+    assert np.mean(TRUE - dist.log_prob(Y_NEW)) < 0.03
+
+
 def test_finds_detail_from_day_to_day_and_saves_it(tmp_path):
     rng = np.random.default_rng(0)
     days = rng.normal(size=240)
