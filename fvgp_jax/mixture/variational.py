@@ -149,10 +149,7 @@ def trained(
     state, with_basis = _cast((shared.basis, shared.weights), np.float32), shared.location is None
     noise = rng.standard_normal((_NOISE_ROWS, *state[1].base.shape), np.float32)
     problem, noise = jax.device_put((problem._replace(orders=None), noise))
-    fresh = [
-        np.zeros((), np.int32),
-        *np.zeros((2, _size(state)), np.float32),
-    ]
+    fresh = [np.zeros((), np.int32), *np.zeros((2, _size(state)), np.float32)]
 
     def dealt() -> _Round:
         points, bins = (_dealt(rng, o, (steps, n)) for o, n in zip(orders, sizes, strict=True))
@@ -183,7 +180,8 @@ def trained(
             "The mixture's training has no finite gradient, even at its start."
         )
     basis, weights = _cast(best, problem.stations.resolution.dtype)
-    return shared._replace(basis=basis, weights=weights)
+    # A mean of steps rounds even a basis that stood still, and a short length scale would notice.
+    return shared._replace(basis=basis if with_basis else shared.basis, weights=weights)
 
 
 def _size(tree: Any) -> int:
