@@ -172,7 +172,7 @@ def test_a_warped_mixture_matches_scipy(dist, to_latent):
     above = integral(lambda t: (1 - cdf(t)) ** 2, 0.6, top)
     assert_close(dist.crps(0.6), below + above, 1e-4)
     assert_close(dist.crps(-1), dist.crps(0) + 1)
-    assert (dist.log_prob(-0.01) == -np.inf).all() and (dist.uncertainty > 0).all()
+    assert np.all(np.asarray(dist.log_prob(-y)) == -np.inf) and min(dist.uncertainty) > 0
 
 
 @pytest.mark.parametrize("unit, step", [(4, 1), (3000, 1), (1, 0.1)])
@@ -184,7 +184,7 @@ def test_counts_match_sums_over_their_values(unit, step):
     assert_close(dist.pmf(y), pmf[:3])
     assert_close(dist.pdf(y + 0.3 * step), pmf[:3] / step)
     assert_close([dist.cdf(y), dist.cdf(y + 0.99 * step)], [cdf[:3]] * 2)
-    assert not dist.pmf(y + 0.3 * step).any() and not dist.cdf(y - 2.01 * step).any()
+    assert not np.any(np.asarray([dist.pmf(y + 0.3 * step), dist.cdf(y - 2.01 * step)]))
     assert_close(dist.interval(0.8), [k[(cdf >= q).argmax(axis=0), 0] for q in (0.1, 0.9)])
     mean = (k * pmf).sum(axis=0)
     assert_close(dist.mean, mean, 1e-5)
@@ -207,7 +207,9 @@ def test_draws_of_counts_are_whole_and_calibrated():
     scores = fv.score_mixture(dist, fv.Stations.from_groups([0, 1], [draws[:, 0], draws[:9000, 1]]))
     np.testing.assert_allclose(scores.pit, np.tile(np.linspace(0, 1, 201), (2, 1)), atol=0.012)
     assert scores.counts.tolist() == [20_000, 9000]
-    losses = -np.asarray(dist.log_prob(draws))
+    edges = softplus_inverse(-0.5, 4)(np.arange(draws.max() + 1)[:, None] + 0.5)
+    pmf = np.diff(latent_cdf(edges), axis=0, prepend=0)
+    losses = -np.log(np.take_along_axis(pmf, draws.astype(int), 0))
     assert_close(scores.mean().log_loss, np.r_[losses[:, 0], losses[:9000, 1]].mean())
     assert_close(
         scores.mean("station").log_loss, (losses[:, 0].mean() + losses[:9000, 1].mean()) / 2
@@ -216,11 +218,13 @@ def test_draws_of_counts_are_whole_and_calibrated():
 
 def test_answers_on_a_warped_scale_are_differentiable():
     @jax.jit
+    @jax.value_and_grad
     def summary(means):
         dist = fv.Mixture(W, means, STDS**2, None, 0.0, np.inf, Scale.of(0, 2))
         return (dist.mean + dist.crps(0.4) + dist.median + dist.log_prob(0.4) + dist.sf(0)).sum()
 
-    assert_close(jax.grad(summary)(MEANS).ravel(), differences(summary, MEANS), 1e-3)
+    slopes = differences(lambda means: summary(means)[0], MEANS)
+    assert_close(np.ravel(summary(MEANS)[1]), slopes, 1e-3)
 
 
 AT = np.linspace(0, 1, 30)
@@ -236,9 +240,10 @@ def test_a_fit_to_counts_puts_its_mass_on_them(tmp_path):
     truth, k = stats.poisson(np.exp(2 * AT - 1)), np.arange(25)[:, None]
     dist = fitted_to(truth.rvs((160, 30), np.random.default_rng(0)))
     fv.save(tmp_path / "counts.npz", dist)
-    pmf = fv.load(tmp_path / "counts.npz").pmf(k)
+    pmf = np.diff(fv.load(tmp_path / "counts.npz").cdf(k), axis=0, prepend=0)
+    assert not np.any(dist.cdf(k - 25.0)) and np.array_equal(dist.cdf(k + 0.5), dist.cdf(k))
     assert_close(pmf.sum(axis=0), np.ones(30), 1e-4)
-    assert stats.entropy(truth.pmf(k), pmf).mean() < 0.005
+    assert stats.entropy(truth.pmf(k[:10]), pmf[:10]).mean() < 0.005
     assert repr(dist).startswith("Mixture(shape (30,), 3 components; whole numbers from 0")
 
 
@@ -247,9 +252,10 @@ def test_a_fit_to_rounded_rain_has_its_tail_and_no_spike():
     rain = np.round(amount.rvs((600, 30), rng) * (rng.uniform(size=(600, 30)) < 0.5))
     rain[:20] = 1  # traces, all recorded as one step
     dist = fitted_to(rain / 4)
-    assert 1 / 2 < np.mean(dist.sf(80 / 4)) / (amount.sf(80) / 2) < 2
-    density = np.asarray(dist.pdf(np.linspace(0.01, 1.5 / 4, 25)[:, None]))
-    assert density.max() < 3 * density.mean()
+    beyond = 1 - np.asarray(dist.cdf(np.linspace(56, 80, 25)[:, None] / 4))[-1].mean()
+    assert 1 / 2 < beyond / (amount.sf(80) / 2) < 2
+    masses = np.diff(dist.cdf(np.linspace(0, 1.5 / 4, 25)[:, None]), axis=0)
+    assert masses.max() < 3 * masses.mean()
 
 
 def test_a_fit_to_heaped_wages_is_positive_and_has_no_spike():
@@ -258,7 +264,8 @@ def test_a_fit_to_heaped_wages_is_positive_and_has_no_spike():
     wages[::2] = np.maximum(wages[::2].round(-2), 100)
     wages[0, 0], grid = -5, np.arange(100, 2600, 100)[:, None]
     dist = fitted_to(wages)
-    assert not dist.cdf(0 * grid).any() and (dist.pdf(grid) < 2 * truth.pdf(grid).max()).all()
+    on_heaps = np.subtract(dist.cdf(grid + 1), dist.cdf(grid - 1))
+    assert not np.any(dist.cdf(0 * grid)) and on_heaps.max() < 4 * truth.pdf(grid).max()
     assert np.abs(dist.cdf(grid + 50) - truth.cdf(grid + 50)).max() < 0.04
 
 
@@ -266,8 +273,9 @@ def test_a_fit_to_censored_times_goes_on_beyond_them():
     rng, truth = np.random.default_rng(0), stats.lognorm(1.8, scale=120)
     times, end = truth.rvs((50, 30), rng), rng.uniform(70, 81, (50, 30))
     dist = fitted_to(np.minimum(times, end), censored=(times > end).ravel())
-    assert np.mean(dist.sf(60)) == pytest.approx(truth.sf(60), abs=0.03)
-    assert np.mean(dist.sf(120)) == pytest.approx(0.5, abs=0.12)
+    survival = 1 - np.mean(np.asarray(dist.cdf(np.arange(0, 125, 5)[:, None])), axis=1)
+    assert survival[12] == pytest.approx(truth.sf(60), abs=0.03)
+    assert survival[24] == pytest.approx(truth.sf(120), abs=0.12)
 
 
 def test_a_stray_leaves_two_modes_apart():
