@@ -29,6 +29,9 @@ _LEAST_SHARE = 1e-3  # of its count that a component keeps, so that its log weig
 _TINY_COUNT = 1e-6  # added to counts that we divide by
 _MAX_LOG_RATIO = 30  # of the density at a bin's end to its mass; more is rounding in a far tail
 _ABSENT = -1e30  # the log weight of a component that is only padding
+_MOST_DOUBT = (
+    0.5  # the variance of a log variance that counts, so that no unused component explodes
+)
 FAR_TAIL = 1e3  # standard deviations that stand for infinity, which would give NaN
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
@@ -223,7 +226,9 @@ def pseudo_observations(fields: Array, uncertainty: Array, sums: Statistics) -> 
 
     # Counting the mean's own uncertainty keeps a component from collapsing on a single value.
     mean_variance = jnp.minimum(Channels.of(uncertainty).mean / marginal, 1)
-    excess = jnp.diagonal(second, axis1=-2, axis2=-1) + mean_variance - 1
+    # So does that of the log variance, u, as the expected precision is exp(u / 2) times greater.
+    inflation = jnp.exp(jnp.minimum(Channels.of(uncertainty).log_variance, _MOST_DOUBT) / 2)
+    excess = (jnp.diagonal(second, axis1=-2, axis2=-1) + mean_variance) * inflation - 1
     excess *= sums.total[..., None] / count  # 0 without observations
     variance_step, variance_noise = _capped(excess, jnp.broadcast_to(2 / count, excess.shape))
 

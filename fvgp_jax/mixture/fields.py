@@ -7,7 +7,7 @@ standard deviation: means tend to vary more where components are wide. Other fie
 
 import math
 from contextlib import AbstractContextManager
-from dataclasses import field
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from fvgp_jax.mixture.components import Channels
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.noise import constant
 from fvgp_jax.optimize.space import Space
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers import solver_of
@@ -40,6 +41,7 @@ _PRIOR_PRECISION = 0.1  # a weak pull to the start, for the GPs of components th
 _POWER_UNIT = 0.3  # of the power, in a field's point, whose steps are all of like size
 _OWN_BOX = np.array([[0, -30], [4, 30]])  # of those two entries: a power up to 1.2, any shift
 _MOST_VARIANCE = 9  # of a standardised field; more comes from stations that barely see a component
+_NO_NUGGET = -7.0  # in the `Space`: a thousandth of the start
 _HEAVY_TAILS = 3  # times their noise, by which (co)variances scatter more at a kurtosis of 9
 _MOST_LEFT_OUT = 100  # a variance that stands for "unknown", and stays finite
 
@@ -116,7 +118,19 @@ class Smoother:
 
     def origin(self, components: int, channels: int) -> Array:
         """The point at which every field starts, (K, C, Q)."""
-        return np.zeros((components, channels, len(self.space.lower) + 2), self.layout.x.dtype)
+        shape = components, channels, len(self.space.lower) + 2
+        return self.clipped(np.zeros(shape, self.layout.x.dtype))
+
+    def without_nugget(self, condition: Array) -> Smoother:
+        """If the condition holds, the usual noise is held as near to 0 as its bounds allow."""
+        if self.model.noise is not constant:
+            return self
+        space = on_host(self.space)
+        xp, numbers = namespace(space, condition), np.arange(len(space.lower))
+        held = condition & (numbers == space.unflatten(numbers)["noise_variance"])
+        least = xp.clip(_NO_NUGGET, space.lower, space.upper)
+        lower, upper = (xp.where(held, least, end) for end in (space.lower, space.upper))
+        return replace(self, space=replace(space, lower=lower, upper=upper))
 
     def clipped(self, points: Array) -> Array:
         """The nearest points, (K, C, Q), within the bounds."""

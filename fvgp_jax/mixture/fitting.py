@@ -24,7 +24,7 @@ from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.problem import check_problem, model_for, prepare, runs_eagerly
 from fvgp_jax.mixture.components import channel_count
 from fvgp_jax.mixture.fields import Field, Smoother, factorized
-from fvgp_jax.mixture.joint_em import JointEM, by_station
+from fvgp_jax.mixture.joint_em import JointEM, by_station, can_show_nuggets
 from fvgp_jax.mixture.many_stations import COMPONENTS, fit_shared
 from fvgp_jax.mixture.refits import parameters_of, resumed, search_of
 from fvgp_jax.mixture.scales import Scale, describe
@@ -334,4 +334,5 @@ def _smoother(
     most = FIELDS_COMPILED_UP_TO if repays else COMPILED_UP_TO
     eager = not devices and runs_eagerly(model, len(real.y), source, above=most)
     layout = layout if eager else layout.padded(size).unchecked(x=x[:size])
-    return Smoother(model, devices, eager, Space.of(parameters, x.dtype), layout)
+    smoother = Smoother(model, devices, eager, Space.of(parameters, x.dtype), layout)
+    return smoother.without_nugget(~can_show_nuggets(stations, moments))

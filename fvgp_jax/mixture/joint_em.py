@@ -81,6 +81,18 @@ def widened(fields: Array, uncertainty: Array) -> Array:
     return channels._replace(log_variance=xp.log(variance)).joined()
 
 
+def repeats(stations: Stations, moments: Moments) -> Array:
+    """Each station's observations after its first, (N,). One weighted value has none."""
+    cells = on_host((stations.points, stations.bins))
+    distinct = sum(c.total((c.weights > 0).sum(axis=1), len(stations.x)) for c in cells)
+    return (distinct > 1) * (moments.count - 1).clip(0)
+
+
+def can_show_nuggets(stations: Stations, moments: Moments) -> Array:
+    """Without enough repeats, a nugget cannot be told from the components' own width."""
+    return repeats(stations, moments).sum() > _CLEAR_EVIDENCE
+
+
 @dataclass(frozen=True)
 class JointEM:
     """The EM for standardised stations."""
@@ -159,12 +171,10 @@ class JointEM:
 
     def have_nuggets(self, member: Member) -> Array:
         """Whether the repeated values show that stations have something of their own."""
-        cells, size = on_host((self.stations.points, self.stations.bins)), len(self.stations.x)
-        xp, ratio = namespace(member, cells), member.smoothed.nugget_ratio
-        distinct = sum(c.total((c.weights > 0).sum(axis=1), size) for c in cells)
+        xp, ratio = namespace(member), member.smoothed.nugget_ratio
         # A station's expected log likelihood ratio, which its repeats must be enough to bear out.
-        repeats = xp.where(distinct > 1, self.moments.count - 1, 0).clip(0)
-        evidence = xp.minimum((ratio - xp.log1p(ratio)) / 2, repeats[None, None])
+        most = repeats(self.stations, self.moments)[None, None]
+        evidence = xp.minimum((ratio - xp.log1p(ratio)) / 2, most)
         return evidence.sum(axis=-1).max() > _CLEAR_EVIDENCE
 
     def observed(self, fields: Array, uncertainty: Array) -> tuple[Observed, Array]:

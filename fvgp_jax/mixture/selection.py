@@ -14,6 +14,7 @@ MOST_COMPONENTS = sum(SIZES) + sum(SIZES[1:3])  # of a blend: two sizes are star
 _STARTS = [MOVING_MODES, FIXED_MODES]
 _TRIAL = 12  # rounds, after which two starts are compared
 _LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
+_LEAST_TOTAL_GAIN = 6.0  # nats: a left-out value has still shaped the components, and flatters them
 _LEAST_SHARE = 0.1  # of the largest share; a smaller member slows predictions and changes little
 _FAILED = -1e3  # the log density that stands for NaN, which gives that member no share
 
@@ -37,7 +38,7 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
     for runs in _growing(em):
         members += [run.member for run in runs]
         shares, score = blended(em, members)
-        if score < best + _LEAST_GAIN:
+        if score < best + max(_LEAST_GAIN, _LEAST_TOTAL_GAIN / em.moments.count.sum()):
             break
         best, chosen = score, shares
     useful = np.flatnonzero(chosen > _LEAST_SHARE * chosen.max())

@@ -7,6 +7,9 @@ from oracles import assert_close, differences
 from scipy import stats
 
 import fvgp_jax as fv
+from fvgp_jax.mixture.fields import Observed, Smoother
+from fvgp_jax.optimize.space import Space
+from fvgp_jax.training.defaults import resolve
 
 X = np.linspace(0, 1, 30)
 BETWEEN = (X[1:] + X[:-1]) / 2
@@ -185,3 +188,103 @@ def test_bad_arguments(stations):
         jax.jit(fv.fit_mixture)(stations)
     with pytest.raises(TypeError, match="must be one Stations"):
         fv.fit_mixture(fv.Data(X, X))
+
+
+def jump(fitted, x):
+    """The most by which a quantile at the stations differs from that just beside them."""
+    at, beside = (fv.predict_mixture(fitted, x + step).quantile(0.9) for step in (0, 1e-9))
+    return np.abs(at - beside).max()
+
+
+@pytest.mark.parametrize("count", [1, 2, 160])
+def test_predictions_are_continuous_where_stations_have_nothing_of_their_own(count):
+    values = np.random.default_rng(count).normal(np.sin(4 * X)[:, None], 0.3, (30, count))
+    assert jump(fv.fit_mixture(fv.Stations.from_groups(X, values), 1), X) < 1e-6
+
+
+def test_neither_heavy_tails_nor_weights_pass_for_something_of_a_stations_own():
+    values = np.sin(4 * X)[:, None] + np.random.default_rng(0).laplace(size=(30, 160))
+    weighted = fv.Stations.from_samples(X, values[:, 0], weights=50)
+    for stations in (fv.Stations.from_groups(X, values), weighted):
+        assert jump(fv.fit_mixture(stations, 1), X) < 1e-6
+
+
+def test_rounds_is_only_the_most(stations):
+    enough, more = (fv.fit_mixture(stations, 3, rounds=rounds) for rounds in (200, 10**9))
+    np.testing.assert_array_equal(enough.station_fields, more.station_fields)
+    assert regret(fv.fit_mixture(stations, 3, rounds=1), crossing) > regret(enough, crossing)
+
+
+def test_thin_parallel_clusters_along_a_diagonal_are_told_apart():
+    along, across = np.array([[1, 1], [-1, 1]]) / 2**0.5
+    covariance = 9 * np.outer(along, along) + 0.15**2 * np.outer(across, across)
+    parts = [stats.multivariate_normal(side * across, covariance) for side in (-1, 1)]
+    rng = np.random.default_rng(0)
+    *values, new = np.concatenate([part.rvs((31, 80), rng) for part in parts], axis=1)
+    dist = fv.predict_mixture(fv.fit_mixture(fv.Stations.from_groups(X, values), 2), [0.5])
+    truth = np.log((parts[0].pdf(new) + parts[1].pdf(new)) / 2)
+    assert np.mean(truth - dist.log_prob(new[:, None])[:, 0]) < 0.1  # one cluster loses 1.2
+
+
+@pytest.mark.parametrize("shift, factor", [(0, 1), (40, 3)])
+def test_a_refit_carries_on_at_other_stations(fitted, shift, factor):
+    """In two rounds a new fit is far from done. Stations out to one side change the units."""
+    x = np.r_[BETWEEN, 1.02]
+    values = draw(crossing, x, 160, seed=2)[0]
+    values[-1] = shift + factor * values[-1]
+    x[-1] += shift
+    stations = fv.Stations.from_groups(x, values, scale="real")
+    again = fv.fit_mixture(stations, start=fitted, rounds=2)
+    assert again.sizes == fitted.sizes and np.array_equal(again.x[:30, 0], x)
+    assert regret(again, crossing) < 0.04 + 0.3 * bool(shift)
+    assert regret(again, crossing) < regret(fv.fit_mixture(stations, 3, rounds=2), crossing)
+
+
+def test_a_refit_follows_the_new_values_and_keeps_what_was_fixed(stations):
+    earlier = fv.fit_mixture(stations, 3, fixed={"lengthscale": 0.7})
+    moved = fv.Stations.from_groups(X, draw(crossing, X, 160)[0] + 0.2)
+    again = fv.fit_mixture(moved, start=earlier)
+    np.testing.assert_allclose(again.gps.params["lengthscale"], 0.7)
+    before, after = (fv.predict_mixture(each, BETWEEN).mean for each in (earlier, again))
+    np.testing.assert_allclose(after - before, 0.2, atol=0.03)
+
+
+def test_what_a_refit_refuses(stations, fitted):
+    for name, value in {"components": 3, "model": fv.Model(), "fixed": "mean"}.items():
+        with pytest.raises(ValueError, match=f"start sets {name}"):
+            fv.fit_mixture(stations, start=fitted, **{name: value})
+    with pytest.raises(ValueError, match="must be the same"):
+        fv.fit_mixture(fv.Stations.from_samples(np.c_[X, X], X), start=fitted)
+    with pytest.raises(ValueError, match="under jit"):
+        jax.jit(lambda stations: fv.fit_mixture(stations, start=fitted))(stations)
+    with pytest.raises(TypeError, match="one MixtureFit"):
+        fv.fit_mixture(stations, start=stations)
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_smoothing_against_dense_algebra_and_finite_differences(eager):
+    rng, data = np.random.default_rng(0), fv.Data(X, np.sin(4 * X), noise_variance=0 * X)
+    space = Space.of(resolve(fv.Model(), data), float)
+    smoother = Smoother(fv.Model(), None, eager, space, jax.device_get(data.unlabelled()))
+    values, noise, spread = observed = Observed(*rng.uniform(0.1, 1, (3, 1, 3, 30)))
+    points = rng.uniform(0, 0.5, (1, 3, 6))
+    gps, smoothed, slope, _ = smoother.smooth(points, observed)
+
+    def dense(point):
+        gp = jax.tree.map(lambda a: a[0, 1], smoother.smooth(0 * points + point, observed).gps)
+        local, p = gp.scale * np.exp(gp.power * spread[0, 1]), gp.params
+        r = 3**0.5 * np.abs(X[:, None] - X) / p["lengthscale"]
+        kernel = p["variance"] * (1 + r) * np.exp(-r) + p["noise_variance"] * np.eye(30)
+        return gp.centre + local * p["mean"], np.outer(local, local) * kernel
+
+    def log_posterior(point):
+        mean, kernel = dense(point)
+        normal = stats.multivariate_normal(mean, kernel + np.diag(noise[0, 1]))
+        return normal.logpdf(values[0, 1]) - 0.05 * point @ point
+
+    mean, kernel = dense(points[0, 1])
+    gain = kernel @ np.linalg.inv(kernel + np.diag(noise[0, 1]))
+    assert_close(smoothed.value[0, 1], mean + gain @ (values[0, 1] - mean), 1e-8)
+    assert_close(smoothed.variance[0, 1], np.diag(kernel - gain @ kernel), 1e-8)
+    assert_close(slope[0, 1], differences(log_posterior, points[0, 1], 1e-5), 1e-6)
+    assert_close(gps.power_and_shift(spread, np.ones(30, bool)), points[..., -2:], 1e-10)
