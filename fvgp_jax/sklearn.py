@@ -1,6 +1,5 @@
 """Regressors for scikit-learn. They need the `sklearn` extra."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -22,7 +21,6 @@ from fvgp_jax.data.schema import Schema
 from fvgp_jax.data.tables import Table, Text, is_table, read
 from fvgp_jax.inference import condition, predict
 from fvgp_jax.mixture import Mixture, Stations, fit_mixture, predict_mixture
-from fvgp_jax.mixture.measurement import as_counts
 from fvgp_jax.model.model import Model
 from fvgp_jax.training import fit
 
@@ -151,8 +149,6 @@ class DistributionRegressor(_OnTables):
         values = {name: getattr(self, name) for name in ("scale", "lower", "upper", "resolution")}
         with jax.enable_x64(True):
             stations = Stations.from_samples(X, y, weights=weights, valid=weights > 0, **values)
-            if ((weights > 0) & (weights < 1)).any():
-                stations = _in_proportion(stations, X.values, weights)
             self.fit_ = fit_mixture(stations, self.components, model=self.model)
         self._remember(X)
         return self
@@ -195,16 +191,6 @@ def _weights(given: Any, X: Table) -> np.ndarray:
     if not weights.any():
         raise ValueError("sample_weight is zero for every row. Give at least one some weight.")
     return weights
-
-
-def _in_proportion(stations: Stations, x: Any, weights: np.ndarray) -> Stations:
-    """`Stations` scales up each station's small weights alone; here one factor serves all rows."""
-    group = np.unique(np.vstack([stations.x, x]), axis=0, return_inverse=True)[1]
-    of_station, of_row = np.split(group, [len(stations.x)])
-    totals = np.bincount(of_row, as_counts(0 * of_row, weights))[of_station]
-    factor, points = totals / stations.moments().count, stations.points
-    points = points._replace(weights=points.weights * factor[points.station, None])
-    return replace(stations, points=points)
 
 
 def _numbers(value: Any, name: str, text: Text = Text.REFUSED) -> tuple[Any, Schema]:

@@ -69,7 +69,7 @@ class Weights(NamedTuple):
     trust: Array
 
     @staticmethod
-    def first(features: int, shape: np.ndarray, spread: float, varying: float) -> Weights:
+    def first(features: int, shape: Array, spread: float, varying: float) -> Weights:
         """For components (K, C) of a standardised residual, which has this spread; the location is
         expected to vary by so many times that.
         """

@@ -113,7 +113,7 @@ class Coordinates:
             start += len(codes)
         return xp.stack(columns, axis=-1)
 
-    def first_warp(self, levels: np.ndarray, values: np.ndarray) -> Warp:
+    def first_warp(self, levels: Array, values: np.ndarray) -> Warp:
         """Levels start at what their values, (N,), are like, so that no name or order matters."""
         count = sum(map(len, self.codes))
         rows = np.bincount(levels.ravel(), minlength=count)

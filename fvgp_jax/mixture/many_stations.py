@@ -32,7 +32,7 @@ def fit_shared(
     tick: Callable[[], Any],
     earlier: Shared | None = None,
 ) -> Shared:
-    """For standardised stations, all valid. It carries on from an `earlier` fit that covers them."""
+    """For standardised stations, all valid. It resumes an `earlier` fit that covers them."""
     x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])
     earlier = earlier if earlier and earlier.coordinates.covers(x) else None
     coordinates = earlier.coordinates if earlier else Coordinates.of(x, categories)
@@ -70,12 +70,13 @@ def _order(warp: Warp, x: Encoded, values: np.ndarray) -> np.ndarray:
 
 
 def _untrained(
-    coordinates: Coordinates, warp: Warp, x: Encoded, order: np.ndarray, shape: np.ndarray
+    coordinates: Coordinates, warp: Warp, x: Encoded, order: np.ndarray, shape: Array
 ) -> Shared:
     """The inducing points start where k-means++ would: the first few cover the region."""
     rng, count = np.random.default_rng(0), for_size(INDUCING_POINTS, len(order))
     rows = rng.permutation(order)[:_CANDIDATES]
-    u, apart, chosen = coordinates.warped(warp, take(x, rows)), np.ones(len(rows)), []
+    u, chosen = np.asarray(coordinates.warped(warp, take(x, rows))), []
+    apart: np.ndarray = np.ones(len(rows))
     for i in range(count):
         chosen.append(rng.choice(len(rows), p=(apart + 1e-12) / (apart + 1e-12).sum()))
         squares = ((u - u[chosen[-1]]) ** 2).sum(axis=1)
@@ -85,7 +86,7 @@ def _untrained(
     return Shared(coordinates, take(x, rows[chosen]), basis, weights)
 
 
-def _first_shape(p: int, components: int) -> np.ndarray:
+def _first_shape(p: int, components: int) -> Array:
     """Components, (K, C), at quantiles of a normal distribution; the middle one wide and light."""
     strides = np.r_[1 / components, np.sqrt(np.arange(1, p) ** 2 + 1)]
     places = np.vectorize(NormalDist().inv_cdf)(

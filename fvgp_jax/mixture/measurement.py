@@ -100,6 +100,12 @@ def as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * np.maximum(1, total / squares)[station]
 
 
+def rows_as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The same with one factor for all rows, unless each station's weights have the same sum."""
+    totals = np.bincount(station, weights)
+    return as_counts(station * np.allclose(totals / totals[0], 1, rtol=1e-3), weights)
+
+
 def rounding_step(low: np.ndarray, high: np.ndarray, given: Any) -> np.ndarray:
     """The resolution of each coordinate, (P,): the typical gap between distinct values."""
     if given is not None:

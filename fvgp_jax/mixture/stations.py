@@ -16,7 +16,7 @@ from fvgp_jax.data.schema import Schema, are_names, categories_of
 from fvgp_jax.data.tables import Table, Text, is_table
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.latent import Treatment, latent_cells
-from fvgp_jax.mixture.measurement import Observations, as_counts
+from fvgp_jax.mixture.measurement import Observations, as_counts, rows_as_counts
 from fvgp_jax.mixture.reading import read_values
 from fvgp_jax.mixture.scales import Scale, describe
 
@@ -113,7 +113,8 @@ class Stations:
         inputs.require_non_negative(weights, "weights", valid)
         high = values if censored is None else _open_above(values, censored, valid)
         schema = replace(schema, outputs=named.names or ())
-        return _build(rows[valid], values[valid], high[valid], weights[valid], schema, **options)
+        table = (column[valid] for column in (rows, values, high, weights))
+        return _build(rows_as_counts, schema, *table, **options)
 
     @staticmethod
     def from_groups(x: Any, samples: Sequence[Any], **options: Any) -> Stations:
@@ -192,7 +193,7 @@ class Stations:
                 parts.append((m.x[station], *ends, weights))
         x, low, high, weights = (np.concatenate(a, dtype=float) for a in zip(*parts, strict=True))
         options = _kept_options(members, options) | options
-        return _build(x, low, high, weights, members[0].schema, True, **options)
+        return _build(None, members[0].schema, x, low, high, weights, **options)
 
     def __repr__(self) -> str:
         def details() -> str:
@@ -441,22 +442,22 @@ def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) 
             raise ValueError(f"{name}[{i}] has no mass. Leave that station out, of x too.")
     rows = np.repeat(rows, [len(weights) for _, _, weights in entries], axis=0)
     low, high, weights = (np.concatenate(parts) for parts in zip(*entries, strict=True))
-    return _build(rows, low, high, weights, schema, **options)
+    return _build(as_counts, schema, rows, low, high, weights, **options)
 
 
 def _build(
+    counted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None,
+    schema: Schema,
     x: np.ndarray,
     low: np.ndarray,
     high: np.ndarray,
     weights: np.ndarray,
-    schema: Schema,
-    merged: bool = False,
     /,
     **options: Any,
 ) -> Stations:
     """From a long table of observations between `low` and `high`, (T, P), which may be equal.
 
-    `merged` says that the table comes from `Stations`, so that its weights are counts of rows.
+    `counted` turns weights into counts. It is None for a table from `Stations`, which counts rows.
     """
     for name in options.keys() - set(_OPTIONS):
         raise TypeError(f"{name} is no option here. They are {', '.join(_OPTIONS)}.")
@@ -476,8 +477,8 @@ def _build(
             "Leave its rows out, or mask them with valid=."
         )
     table = Observations(station, low, high, weights, weights).where(weights > 0)
-    if not merged:
-        counts = as_counts(table.station, table.weights)
+    if counted:
+        counts = counted(table.station, table.weights)
         table = table._replace(weights=counts, rows=np.ones(len(counts)))
     reading = read_values(table, x, categories_of(schema.columns), **options)
     resolution, lower, upper, scale, treatment = jax.tree.map(lambda a: np.array(a, dtype), reading)

@@ -117,7 +117,7 @@ def _run(
     """
     optax, size = imported("optax"), sum(own.shape[1] for own in plan.rows)
     (start, unravel), places = ravel_pytree(state), np.arange(_size(state))
-    rate = jnp.where(places < _size(state[0]), *rates)
+    rate = jnp.where(places < _size(state[0]), rates[0], rates[1])
     low, high = np.full((2, len(places)), [[-np.inf], [np.inf]], start.dtype)
     low[-2:], high[-2:] = 0, _MOST_TRUST  # the last entries of the weights
     rule = optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), optax.scale_by_adam(b2=0.99))

@@ -30,6 +30,13 @@ def test_weights_are_counts_or_relative():
     assert_close(relative.moments().count, [1, 40, 7])
 
 
+def test_small_weights_keep_their_proportions_across_stations():
+    survey = fv.Stations.from_samples([0, 1, 2], [0.3, 0.1, 0.7], weights=[0.1, 0.1, 0.2])
+    assert_close(survey.moments().count, np.array([1, 1, 2]) * 4 / 6)  # the effective size is 16/6
+    chances = fv.Stations.from_samples([0, 0, 1], [0.3, 0.1, 0.7], weights=[0.5, 0.5, 1])
+    assert_close(chances.moments().count, [2, 1])
+
+
 def test_storage_follows_the_distinct_values():
     sizes = [1] * 500 + [200_000]
     values = [RNG.integers(0, 1000, size) for size in sizes]
