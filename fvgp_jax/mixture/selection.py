@@ -10,7 +10,7 @@ from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax.mixture.joint_em import SIZES, JointEM, Member, Run
 from fvgp_jax.mixture.starts import FIXED_MODES, MOVING_MODES, Start, split, starting_fields
 
-MOST_COMPONENTS = sum(SIZES) + sum(SIZES[1:3])  # of a blend: two sizes are started twice
+MOST_COMPONENTS = 2 * sum(SIZES) - 1  # of a blend: each size but the first is started twice
 _STARTS = [MOVING_MODES, FIXED_MODES]
 _TRIAL = 12  # rounds, after which two starts are compared
 _LEAST_GAIN = 2e-3  # in log score per observation, for which the next size is worth its time
@@ -46,25 +46,18 @@ def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
 
 
 def _growing(em: JointEM) -> Iterator[list[Run]]:
-    """The runs of each size in turn. The small size shows which start suits the data, and the
-    middle one whether that start, or splitting a smaller mixture, should make the large one.
+    """The runs of each size in turn. A small size shows which start suits the data.
+
+    Each larger one begins from that start, and by splitting the best mixture of the size before.
     """
-
-    def fresh(size: int) -> Run:
-        return em.run(_begun(em, size, start))
-
-    def grown(size: int) -> Run:
-        fields, uncertainty, parents = split(*best.fields(), em.moments.count, size)
-        return em.run(em.begin(fields, uncertainty, best.points[parents]))
-
-    _, small, middle, large = SIZES
     yield [em.run(_begun(em, 1, MOVING_MODES))]
-    yield (runs := [em.run(_begun(em, small, start), _TRIAL) for start in _STARTS])
-    winner = _winner(stack_trees(runs))
-    start, best = _STARTS[winner], runs[winner].member
-    yield (runs := [fresh(middle), grown(middle)])
-    best = runs[1].member
-    yield [(fresh, grown)[_winner(stack_trees(runs))](large)]
+    yield (runs := [em.run(_begun(em, SIZES[1], start), _TRIAL) for start in _STARTS])
+    start = _STARTS[_winner(stack_trees(runs))]
+    for size in SIZES[2:]:
+        best = runs[_winner(stack_trees(runs))].member
+        fields, uncertainty, parents = split(*best.fields(), em.moments.count, size)
+        grown = em.begin(fields, uncertainty, best.points[parents])
+        yield (runs := [em.run(_begun(em, size, start)), em.run(grown)])
 
 
 def _begun(em: JointEM, components: int, start: Start) -> Run:
