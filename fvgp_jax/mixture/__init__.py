@@ -1,7 +1,8 @@
 """Distribution-valued data: a Gaussian mixture whose parameters are Gaussian processes."""
 
 from fvgp_jax.mixture.distribution import Mixture
-from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
+from fvgp_jax.mixture.fitted import MixtureFit
+from fvgp_jax.mixture.fitting import fit_mixture
 from fvgp_jax.mixture.prediction import predict_mixture, sample_mixtures
 from fvgp_jax.mixture.report import MixtureSummary, summary
 from fvgp_jax.mixture.scores import Scores, cross_validate, histogram_kl, score_mixture, wasserstein

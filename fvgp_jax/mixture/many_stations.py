@@ -1,36 +1,80 @@
 """Fitting a mixture to many stations: first on a shared basis, then about a full GP's location."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 
+from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.blocks import map_unpadded
+from fvgp_jax._base.limits import require_memory
+from fvgp_jax._base.placement import placed_like
+from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO, INDUCING_POINTS, SHARED_BLOCK, for_size
 from fvgp_jax.data.levels import Categories
+from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.mixture.basis import Basis, Weights
-from fvgp_jax.mixture.components import Channels
+from fvgp_jax.mixture.components import Channels, channel_count
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
+from fvgp_jax.mixture.fitted import MixtureFit
 from fvgp_jax.mixture.location import Location, Residuals, has_detail
+from fvgp_jax.mixture.own import own_fields
 from fvgp_jax.mixture.shared import Shared
+from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
 from fvgp_jax.mixture.variational import FIRST_RATE, Problem, trained
+from fvgp_jax.model.model import Model
 
 COMPONENTS = 5
 _CANDIDATES = 2048  # stations among which the inducing points start
 _REFIT = 4  # a refit takes steps so many times shorter, and so many times fewer
+_PER_STATION, _PER_FIELD = 150, 40_000  # the numbers held for each
 
 
-def fit_shared(
+def fit_many_stations(
+    source: Stations, components: int, rounds: int, earlier: Shared | None
+) -> MixtureFit:
+    """As `fit_mixture`, in linear time."""
+    stations = source.latent()
+    size, fields = len(stations.x), components * channel_count(stations.coordinates)
+    call = f"A mixture of {components} components on {size:,} stations"
+    need = size * (_PER_STATION + 8 * stations.x.shape[1]) + _PER_FIELD * fields
+    require_memory(need, call, "Give fewer components, or take a sample of the rows.")
+    stations = stations if stations.valid.all() else stations.subset(stations.valid)
+    stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
+    categories = categories_of(source.schema.columns)
+    with sharing_cores(), progress(None, "rounds") as bar:
+        shared = _fit_shared(stations, moments, categories, components, rounds, bar.update, earlier)
+        station_fields, station_uncertainty = own_fields(stations, moments, shared)
+    arrays: dict[str, Any] = {
+        "shares": np.ones(1, centre.dtype),
+        "gps": None,
+        "x": stations.x,
+        "valid": stations.valid,
+        "station_fields": station_fields,
+        "station_uncertainty": station_uncertainty,
+        "typical_log_variance": None,
+        "centre": centre,
+        "scale": scale,
+        "value_scale": source.scale,
+    } | {name: getattr(source, name) for name in ("lower", "upper", "strays", "resolution")}
+    arrays = placed_like(on_host(arrays), source)
+    fitted = MixtureFit(Model(), (components,), source.schema, shared=shared, **arrays)
+    return fitted.conditioned_anew()
+
+
+def _fit_shared(
     stations: Stations,
     moments: Moments,
     categories: Categories,
     components: int,
     rounds: int,
     tick: Callable[[], Any],
-    earlier: Shared | None = None,
+    earlier: Shared | None,
 ) -> Shared:
     """For standardised stations, all valid. It resumes an `earlier` fit that covers them."""
     x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, PyTree
+from fvgp_jax._base.arrays import Array, PyTree, namespace, on_host
 from fvgp_jax._base.blocks import map_points
 from fvgp_jax._base.limits import require_memory
 from fvgp_jax._base.placement import to_device_of
@@ -18,7 +18,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.mixture.components import Channels, channel_count
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fields import fields_at
-from fvgp_jax.mixture.fitting import MixtureFit
+from fvgp_jax.mixture.fitted import MixtureFit
 from fvgp_jax.mixture.shared import Fields
 from fvgp_jax.mixture.vector import VectorMixture
 
@@ -52,9 +52,44 @@ def sample_mixtures(key: Array, fitted: MixtureFit, x_new: Any, count: int) -> A
 
 def _fields_at(fitted: MixtureFit, x: Array) -> Fields:
     if fitted.shared is not None:
-        return to_device_of(fitted.shared.at(x), fitted.x)
-    fields, variance = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
-    return Fields(fields, variance, np.zeros((), x.dtype))
+        fields = fitted.shared.at(x)
+    else:
+        value, variance = map_points(partial(_fields, fitted), x, len(fitted.x), fitted)
+        fields = Fields(value, variance, np.zeros((), x.dtype))
+    if fitted.station_fields is not None:
+        fields = _with_own(fitted, *on_host((x, fields)))
+    return to_device_of(fields, fitted.x)
+
+
+def _with_own(fitted: MixtureFit, x: Array, fields: Fields) -> Fields:
+    """At the x of a training station, its own fields, with the slope that the others have."""
+    tables = fitted.x, fitted.valid, fitted.station_fields, fitted.station_uncertainty
+    (stations, valid, own, doubt), continuous = on_host(tables), on_host(fitted.continuous)
+    xp, constant = namespace(x, fields, own), fields.value
+    if xp is jnp:
+        (stations, valid, own, doubt), x, constant = jax.tree.map(
+            jnp.asarray, (tables, *jax.lax.stop_gradient((x, constant)))
+        )
+    keys = _row_keys(jax.lax.stop_gradient(stations) if xp is jnp else stations)
+    order = keys.argsort(stable=True)
+    station = order[xp.searchsorted(keys[order], _row_keys(x)).clip(max=len(keys) - 1)]
+    known = (stations[station] == x).all(axis=1) & valid[station]
+    known = (known if continuous is None else known & ~continuous)[:, None, None]
+    return Fields(
+        xp.where(known, own[station] + (fields.value - constant), fields.value),
+        xp.where(known, doubt[station], fields.variance),
+        xp.where(known, 0, fields.common),
+    )
+
+
+def _row_keys(x: Array) -> Array:
+    """A hash of each row's bits, (N,), so that a search replaces the comparison of all pairs."""
+    bits = namespace(x).where(x == 0, 0, x).view(f"u{x.dtype.itemsize}")
+    keys = 0 * bits[:, 0]
+    for column in bits.T:
+        keys = (keys ^ column) * np.asarray(0x9E3779B1, bits.dtype)
+        keys ^= keys >> 4 * x.dtype.itemsize
+    return keys
 
 
 def require_fit(fitted: MixtureFit) -> None:
@@ -82,17 +117,7 @@ def _distribution(fitted: MixtureFit, *parts: PyTree) -> Any:
 @jit
 def _fields(fitted: MixtureFit, x: Array) -> tuple[Array, Array]:
     """The fields at x and their variances, both (M, K, C)."""
-    gps, typical = fitted.gps, fitted.typical_log_variance
-    fields, uncertainty = fields_at(fitted.snapshot, gps, fitted.state, typical, x)
-    same = (x[:, None] == fitted.x[None]).all(axis=2) & fitted.valid[None]
-    if fitted.continuous is not None:
-        same &= ~fitted.continuous
-    known, station = same.any(axis=1)[:, None, None], same.argmax(axis=1)
-    slope_only = fields - jax.lax.stop_gradient(fields)
-    return (
-        jnp.where(known, fitted.station_fields[station] + slope_only, fields),
-        jnp.where(known, fitted.station_uncertainty[station], uncertainty),
-    )
+    return fields_at(fitted.snapshot, fitted.gps, fitted.state, fitted.typical_log_variance, x)
 
 
 @pytree

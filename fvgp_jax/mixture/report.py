@@ -13,7 +13,7 @@ from fvgp_jax.data.levels import without_codes
 from fvgp_jax.data.schema import categories_of
 from fvgp_jax.data.tables import Table
 from fvgp_jax.mixture.distribution import Mixture
-from fvgp_jax.mixture.fitting import MixtureFit
+from fvgp_jax.mixture.fitted import MixtureFit
 from fvgp_jax.mixture.prediction import predict_mixture, require_fit
 from fvgp_jax.mixture.vector import VectorMixture
 from fvgp_jax.model.model import Model

@@ -13,7 +13,8 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import Table
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.distribution import Mixture
-from fvgp_jax.mixture.fitting import MixtureFit, fit_mixture
+from fvgp_jax.mixture.fitted import MixtureFit
+from fvgp_jax.mixture.fitting import fit_mixture
 from fvgp_jax.mixture.measurement import middle
 from fvgp_jax.mixture.prediction import predict_mixture
 from fvgp_jax.mixture.scales import Scale

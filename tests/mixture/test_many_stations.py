@@ -135,3 +135,17 @@ def test_a_model_of_ones_own_gets_a_gp_for_each_field(monkeypatch):
     monkeypatch.setattr(many_stations, "trained", None)
     stations = fv.Stations.from_samples(X.t[:320], Y[:320])
     assert fv.fit_mixture(stations, 1, model=fv.Model(), rounds=1).gps.centre.shape == (1, 3)
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_a_station_keeps_its_own_distribution_only_if_repeats_show_one(spread):
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=(900, 2))
+    means = np.sin(5 * x[:, :1]) + spread * rng.normal(size=(900, 1))
+    seen, unseen = 0.3 * rng.standard_t(5, (2, 900, 32)) + means
+    fitted = fv.fit_mixture(fv.Stations.from_groups(x, seen))
+    at, beside = (fv.predict_mixture(fitted, x + step).log_prob(unseen.T) for step in (0, 1e-9))
+    assert -at.mean() < stats.t(5, scale=0.3).entropy() + 0.07
+    assert (np.abs(at - beside).max() < 1e-5) == (spread == 0)
+    assert_close(jax.jit(fv.predict_mixture)(fitted, x).log_prob(unseen.T), at)
+    print(-at.mean(), stats.t(5, scale=0.3).entropy(), -beside.mean())

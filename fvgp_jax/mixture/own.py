@@ -1,0 +1,45 @@
+"""What each of many stations has of its own, beyond the fields that they share."""
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, on_host
+from fvgp_jax.mixture.components import Channels, em_step
+from fvgp_jax.mixture.joint_em import repeats, widened
+from fvgp_jax.mixture.shared import Shared
+from fvgp_jax.mixture.stations import Moments, Stations
+
+# The variance of a field's estimates about the shared one is at most 1 by chance, in units of their
+# noise. It has to be so much, plus so many standard errors.
+_OWN_FROM, _SIGMAS = 1.5, 4
+_ROUNDS = 25
+
+
+def own_fields(
+    stations: Stations, moments: Moments, shared: Shared
+) -> tuple[Array, Array] | tuple[None, None]:
+    """Each station's fields and their variances, (N, K, C), if repeated values show a difference.
+
+    The differences are normal random effects, whose means and variances EM finds too.
+    """
+    spare = repeats(stations, moments)
+    if spare.sum() < len(spare):
+        return None, None
+    value, variance, common = on_host(shared.at(stations.x))
+    base = widened(value, variance + common**2)
+    values, noise, *_ = em_step(stations, base, 0 * base)
+    excess = ((values - base) ** 2 / noise)[spare > 0]
+    if np.all(excess.mean(axis=0) < _OWN_FROM + _SIGMAS * excess.std(axis=0) / len(excess) ** 0.5):
+        return None, None
+
+    ones = Channels.of(np.ones_like(base))
+    unit = ones._replace(mean=np.exp(Channels.of(base).log_variance / 2)).joined()
+    fields, uncertainty, shift, nugget = base, 0 * base, 0 * base[:1], 1 + 0 * base[:1]
+    for _ in range(_ROUNDS):
+        values, noise, *_ = em_step(stations, fields, uncertainty)
+        values, noise = (values - base) / unit, noise / unit**2
+        precision = 1 / (noise + nugget)
+        shift = (precision * values).sum(0, keepdims=True) / precision.sum(0, keepdims=True)
+        own, doubt = nugget * precision * (values - shift), nugget * precision * noise
+        fields, uncertainty = base + unit * (shift + own), unit**2 * doubt
+        nugget = (own**2 + doubt).mean(axis=0, keepdims=True)
+    return fields, uncertainty
