@@ -131,6 +131,26 @@ def _correlations(points: Cells, mean: Array, std: Array) -> tuple[Array, Array]
     return root, (axes * xp.where(axes[:1] < 0, -1, 1)).T
 
 
+def _uncensored(bins: Cells, count: Array, mean: Array, std: Array) -> tuple[Array, Array]:
+    """The moments of a normal distribution, from those that it has with its top cut off.
+
+    EM leaves a component that lies beyond the censored values about where it starts. Without this
+    that is just beyond them, and survival would fall to 0 there.
+    """
+    if not len(bins.station):
+        return mean, std
+    bins, normal = on_host(bins), NormalDist()
+    xp = namespace(bins, mean)
+    share = xp.where(bins.values[:, 1] == np.inf, bins.weights, 0).sum() / count
+    cuts = np.linspace(6, -1.5, 76)  # the moments of min(Z, cut), for up to 93% above the cut
+    above, density = np.array([(normal.cdf(-cut), normal.pdf(cut)) for cut in cuts]).T
+    first, second = cuts * above - density, 1 - above - cuts * density + cuts**2 * above
+    shift, variance = (
+        xp.interp(share, above, moment).astype(mean.dtype) for moment in (first, second - first**2)
+    )
+    return mean - std * shift / variance**0.5, std / variance**0.5
+
+
 def _spread_out(
     stations: Stations, moments: Moments, components: int, start: Start
 ) -> tuple[Array, Array]:
@@ -140,6 +160,7 @@ def _spread_out(
     # A station with few values borrows from the pooled mean 0 and variance 1.
     own_share = (start.relative * count**2 / (count**2 + 1)).astype(mean.dtype)[:, None]
     mean, std = own_share * mean, xp.sqrt(own_share * variance + (1 - own_share) + _TINY)
+    mean, std = _uncensored(stations.bins, count.sum(), mean, std)
     root, axes = _correlations(stations.points, mean, std)
     ones = xp.ones((len(mean), components, p), mean.dtype)
     std = std[:, None] * ones

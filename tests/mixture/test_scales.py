@@ -273,9 +273,10 @@ def test_a_fit_to_censored_times_goes_on_beyond_them():
     rng, truth = np.random.default_rng(0), stats.lognorm(1.8, scale=120)
     times, end = truth.rvs((50, 30), rng), rng.uniform(70, 81, (50, 30))
     dist = fitted_to(np.minimum(times, end), censored=(times > end).ravel())
-    survival = 1 - np.mean(np.asarray(dist.cdf(np.arange(0, 125, 5)[:, None])), axis=1)
-    assert survival[12] == pytest.approx(truth.sf(60), abs=0.03)
-    assert survival[24] == pytest.approx(truth.sf(120), abs=0.12)
+    survival = 1 - np.mean(np.asarray(dist.cdf(np.arange(0, 250, 10)[:, None])), axis=1)
+    assert survival[6] == pytest.approx(truth.sf(60), abs=0.03)
+    assert survival[12] == pytest.approx(truth.sf(120), abs=0.12)
+    assert survival[24] == pytest.approx(truth.sf(240), abs=0.2)
 
 
 def test_a_stray_leaves_two_modes_apart():
