@@ -10,8 +10,8 @@ from fvgp_jax._base.arrays import Array, is_traced, namespace
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.scales import Scale
 
-# A coarsely rounded value is spread over this many bins. A spike could fill one bin, or two from the
-# edge between them, but not three: so no component collapses on a tie.
+# A coarsely rounded value is spread over this many bins. A spike could fill one bin, or two from
+# the edge between them, but not three: so no component collapses on a tie.
 _SLICES = 3
 
 
