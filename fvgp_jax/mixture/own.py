@@ -1,6 +1,7 @@
 """What each of many stations has of its own, beyond the fields that they share."""
 
 import numpy as np
+from scipy.special import log_softmax
 
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.mixture.components import Channels, em_step
@@ -10,7 +11,7 @@ from fvgp_jax.mixture.stations import Moments, Stations
 
 # The variance of a field's estimates about the shared one is at most 1 by chance, in units of their
 # noise. It has to be so much, plus so many standard errors.
-_OWN_FROM, _SIGMAS = 1.5, 4
+_OWN_FROM, _SIGMAS = 1.2, 4
 _ROUNDS = 25
 
 
@@ -25,14 +26,17 @@ def own_fields(
     if spare.sum() < len(spare):
         return None, None
     value, variance, common = on_host(shared.at(stations.x))
-    base = widened(value, variance + common**2)
+    channels = Channels.of(widened(value, variance + common**2))
+    log_weight = log_softmax(np.asarray(channels.log_weight), axis=1)
+    base = channels._replace(log_weight=log_weight).joined()
     values, noise, *_ = em_step(stations, base, 0 * base)
-    excess = ((values - base) ** 2 / noise)[spare > 0]
+    weights = np.exp(log_weight)  # a rare component's estimates are far from normal
+    excess = (weights * (values - base) ** 2 / noise).sum(axis=1)[spare > 0]
     if np.all(excess.mean(axis=0) < _OWN_FROM + _SIGMAS * excess.std(axis=0) / len(excess) ** 0.5):
         return None, None
 
     ones = Channels.of(np.ones_like(base))
-    unit = ones._replace(mean=np.exp(Channels.of(base).log_variance / 2)).joined()
+    unit = ones._replace(mean=np.exp(channels.log_variance / 2)).joined()
     fields, uncertainty, shift, nugget = base, 0 * base, 0 * base[:1], 1 + 0 * base[:1]
     for _ in range(_ROUNDS):
         values, noise, *_ = em_step(stations, fields, uncertainty)

@@ -148,4 +148,3 @@ def test_a_station_keeps_its_own_distribution_only_if_repeats_show_one(spread):
     assert -at.mean() < stats.t(5, scale=0.3).entropy() + 0.07
     assert (np.abs(at - beside).max() < 1e-5) == (spread == 0)
     assert_close(jax.jit(fv.predict_mixture)(fitted, x).log_prob(unseen.T), at)
-    print(-at.mean(), stats.t(5, scale=0.3).entropy(), -beside.mean())
