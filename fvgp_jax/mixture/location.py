@@ -11,54 +11,15 @@ from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference import Posterior, condition, leave_one_out, predict, prepare
 from fvgp_jax.mixture.basis import Offset
-from fvgp_jax.mixture.components import FAR_TAIL, log_normal_mass
-from fvgp_jax.mixture.stations import Stations
+from fvgp_jax.mixture.residuals import Residuals
 from fvgp_jax.model.model import Model
 from fvgp_jax.solvers import Exact, Vecchia
 from fvgp_jax.training import ConvergenceWarning, fit
 
-_FARTHEST = 4.0  # standard deviations at which a residual is cut, so that no outlier bends the GP
 # The GP is worth its time if the mean of so many neighbours explains this share of the variance.
 _AVERAGED, _DETAILED = (1, 4, 16), 0.06
 _COMPARED = 8192  # stations on which that is tried
 _NEIGHBORS, _TOLERANCE, _MOST_STEPS = 12, 1e-4, 200  # of its fit; the tolerance is per station
-
-
-class Residuals(NamedTuple):
-    """For each station: how far its values lie from their expected mean, and their count. Both
-    (N,). `within` is the variance of those of one station.
-    """
-
-    mean: np.ndarray
-    count: np.ndarray  # type: ignore[assignment]  # hides tuple.count
-    within: float
-
-    @staticmethod
-    def of(stations: Stations, mean: np.ndarray, std: np.ndarray) -> Residuals:
-        """For expected moments, (N,). A bin counts at the mean of a normal distribution in it."""
-        station, weights, z = [], [], []
-        for cells in (stations.points, stations.bins):
-            row, column = np.nonzero(cells.weights)
-            own = cells.station[row]
-            ends = (cells.values[row, :, column] - mean[own, None]) / std[own, None]
-            z.append(_mean_between(*ends.T) if ends.shape[1] > 1 else ends[:, 0])
-            station.append(own)
-            weights.append(cells.weights[row, column])
-        own, counts = np.concatenate(station), np.concatenate(weights)
-        values = np.concatenate(z).clip(-_FARTHEST, _FARTHEST) * std[own]
-        count = np.bincount(own, counts, len(mean))
-        means = np.bincount(own, counts * values, len(mean)) / count
-        squares = counts @ (values - means[own]) ** 2
-        spare = count.sum() - len(mean)  # a few repeats say too little: all is then left to the GP
-        return Residuals(means, count, float(squares / spare) if 2 * spare > len(mean) else 0.0)
-
-
-def _mean_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Of a standard normal value."""
-    low, high = (end.clip(-FAR_TAIL, FAR_TAIL) for end in (low, high))
-    log_mass = np.asarray(log_normal_mass(low, high)) if len(low) else low
-    at_low, at_high = (np.exp(np.minimum(-(end**2) / 2 - log_mass, 30)) for end in (low, high))
-    return np.clip((at_low - at_high) / np.sqrt(2 * np.pi), low, high)
 
 
 def has_detail(u: np.ndarray, residuals: Residuals, std: np.ndarray, order: np.ndarray) -> bool:

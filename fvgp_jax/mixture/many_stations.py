@@ -21,8 +21,10 @@ from fvgp_jax.mixture.basis import Basis, Weights
 from fvgp_jax.mixture.components import Channels, channel_count
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
 from fvgp_jax.mixture.fitted import MixtureFit
-from fvgp_jax.mixture.location import Location, Residuals, has_detail
+from fvgp_jax.mixture.joint_em import repeats
+from fvgp_jax.mixture.location import Location, has_detail
 from fvgp_jax.mixture.own import own_fields
+from fvgp_jax.mixture.residuals import Residuals, are_repeated, discounted
 from fvgp_jax.mixture.shared import Shared
 from fvgp_jax.mixture.starts import standardised
 from fvgp_jax.mixture.stations import Moments, Stations
@@ -31,6 +33,7 @@ from fvgp_jax.model.model import Model
 
 COMPONENTS = 5
 _CANDIDATES = 2048  # stations among which the inducing points start
+_FIRST_LOOK = 8  # rounds after which residuals show how alike the values of a station are
 _REFIT = 4  # a refit takes steps so many times shorter, and so many times fewer
 _PER_STATION, _PER_FIELD = 150, 40_000  # the numbers held for each
 
@@ -87,12 +90,22 @@ def _fit_shared(
     shared = earlier or _untrained(coordinates, warp, encoded, order, shape)
     problem = Problem.of(stations, shared, encoded, order)
     rate, rounds = (FIRST_RATE / _REFIT, rounds // _REFIT + 1) if earlier else (FIRST_RATE, rounds)
+    spare = repeats(stations, moments)
+    repeated = are_repeated(spare)
+
+    def about(mean: np.ndarray, std: np.ndarray) -> Problem:
+        return problem.weighted_as(discounted(stations, spare, mean, std))
+
     if shared.location is None:
+        if repeated and not earlier:
+            zeros = np.zeros(moments.mean.shape)
+            shared = trained(shared, about(zeros, zeros + 1), rate, min(rounds, _FIRST_LOOK), tick)
+        problem = about(*shared.moments(x)) if repeated else problem
         shared = trained(shared, problem, rate, rounds, tick)
         if earlier or stations.coordinates > 1:
             return shared
 
-    u, (mean, std) = np.asarray(shared.warped(x)), shared.moments(x)
+    u, (mean, std) = np.asarray(shared.warped(x)), (a[:, 0] for a in shared.moments(x))
     residuals = Residuals.of(stations, mean, std)
     # On few stations the fields have learned some of the noise, so the GP takes all of their place.
     anew = not earlier and len(x) <= EXACT_LOCATION_UP_TO
@@ -101,6 +114,8 @@ def _fit_shared(
     residuals = residuals._replace(mean=residuals.mean + anew * mean)
     location, offset = Location.of(u, residuals, shared.location)
     shared = shared._replace(location=location)
+    if repeated:
+        problem = about((offset.mean + (not anew) * mean)[:, None], std[:, None])
     if anew:
         left = np.sqrt(np.mean((residuals.mean - offset.mean) ** 2) + residuals.within)
         shared = shared._replace(weights=Weights.first(len(shared.weights.mean), shape, left, 0.4))

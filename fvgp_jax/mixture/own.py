@@ -6,12 +6,13 @@ from scipy.special import log_softmax
 from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.mixture.components import Channels, em_step
 from fvgp_jax.mixture.joint_em import repeats, widened
+from fvgp_jax.mixture.residuals import are_repeated, correlation, moments_of
 from fvgp_jax.mixture.shared import Shared
 from fvgp_jax.mixture.stations import Moments, Stations
 
-# The variance of a field's estimates about the shared one is at most 1 by chance, in units of their
-# noise. It has to be so much, plus so many standard errors.
-_OWN_FROM, _SIGMAS = 1.2, 4
+# Stations differ if their residuals are so correlated; or if a field's estimates vary by so many
+# times their noise, which chance keeps below 1. Either must hold by so many standard errors.
+_CORRELATED, _VARYING, _SIGMAS = 0.05, 1.2, 4
 _ROUNDS = 25
 
 
@@ -23,16 +24,13 @@ def own_fields(
     The differences are normal random effects, whose means and variances EM finds too.
     """
     spare = repeats(stations, moments)
-    if spare.sum() < len(spare):
+    if not are_repeated(spare):
         return None, None
     value, variance, common = on_host(shared.at(stations.x))
     channels = Channels.of(widened(value, variance + common**2))
     log_weight = log_softmax(np.asarray(channels.log_weight), axis=1)
     base = channels._replace(log_weight=log_weight).joined()
-    values, noise, *_ = em_step(stations, base, 0 * base)
-    weights = np.exp(log_weight)  # a rare component's estimates are far from normal
-    excess = (weights * (values - base) ** 2 / noise).sum(axis=1)[spare > 0]
-    if np.all(excess.mean(axis=0) < _OWN_FROM + _SIGMAS * excess.std(axis=0) / len(excess) ** 0.5):
+    if not _differ(stations, spare, base):
         return None, None
 
     ones = Channels.of(np.ones_like(base))
@@ -47,3 +45,14 @@ def own_fields(
         fields, uncertainty = base + unit * (shift + own), unit**2 * doubt
         nugget = (own**2 + doubt).mean(axis=0, keepdims=True)
     return fields, uncertainty
+
+
+def _differ(stations: Stations, spare: Array, fields: Array) -> bool:
+    alike, error = correlation(stations, spare, *moments_of(fields))
+    if alike > _CORRELATED + _SIGMAS * error:
+        return True
+    values, noise, *_ = em_step(stations, fields, 0 * fields)
+    weights = np.exp(fields[..., :1])  # a rare component's estimates are far from normal
+    excess = (weights * (values - fields) ** 2 / noise).sum(axis=1)[spare > 0]
+    errors = excess.std(axis=0) / len(excess) ** 0.5
+    return bool(np.any(excess.mean(axis=0) > _VARYING + _SIGMAS * errors))

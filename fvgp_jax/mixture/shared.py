@@ -16,6 +16,7 @@ from fvgp_jax.mixture.basis import Basis, Offset, Weights
 from fvgp_jax.mixture.components import Channels
 from fvgp_jax.mixture.coordinates import Coordinates, Encoded
 from fvgp_jax.mixture.location import Location
+from fvgp_jax.mixture.residuals import moments_of
 
 _STAND_INS, _UNSEEN = 6, 1.5  # levels for an unseen one, and its variance as a multiple of theirs
 _MOST_UNKNOWN = 0.999  # of a variance, so that a noise-free function keeps a density
@@ -54,7 +55,7 @@ class Shared(NamedTuple):
         return self._in_blocks(_warped, x)
 
     def moments(self, x: np.ndarray) -> Any:
-        """Without the location's GP: the values' mean and standard deviation, (M,) each."""
+        """Without the location's GP: the values' mean and standard deviation, (M, P) each."""
         return self._in_blocks(_moments, x)
 
     def at(self, x: Array) -> Fields:
@@ -81,12 +82,7 @@ def _warped(shared: Shared, x: Array) -> Array:
 
 
 def _moments(shared: Shared, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    fields = np.asarray(_fields(shared, np.pad(x, ((0, 0), (0, 3)))).value)
-    log_weights, means, log_variances = np.moveaxis(fields, 2, 0)
-    weights = np.exp(log_weights - np.logaddexp.reduce(log_weights, axis=1, keepdims=True))
-    mean = (weights * means).sum(axis=1)
-    spread = np.exp(log_variances) + (means - mean[:, None]) ** 2
-    return mean, np.sqrt((weights * spread).sum(axis=1))
+    return moments_of(_fields(shared, np.pad(x, ((0, 0), (0, 3)))).value)
 
 
 def _fields(shared: Shared, rows: Array) -> Fields:

@@ -59,6 +59,13 @@ class Problem(NamedTuple):
             replace(stations, x=stations.x[:0], bins=bins), *_cast(parts, np.float32), orders
         )
 
+    def weighted_as(self, stations: Stations) -> Problem:
+        """With the weights of the same observations in `stations`."""
+        points, bins = self.stations.points, self.stations.bins
+        points = points._replace(weights=stations.points.weights)
+        bins = bins._replace(weights=stations.bins.weights)
+        return self._replace(stations=replace(self.stations, points=points, bins=bins))
+
     def with_offset(self, offset: Offset) -> Problem:
         return self._replace(offset=_cast(offset, np.float32))
 

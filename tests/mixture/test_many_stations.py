@@ -138,13 +138,18 @@ def test_a_model_of_ones_own_gets_a_gp_for_each_field(monkeypatch):
 
 
 @pytest.mark.parametrize("spread", [0, 1])
-def test_a_station_keeps_its_own_distribution_only_if_repeats_show_one(spread):
+def test_what_stations_have_of_their_own_shows_there_and_widens_the_rest(spread):
     rng = np.random.default_rng(0)
-    x = rng.uniform(size=(900, 2))
-    means = np.sin(5 * x[:, :1]) + spread * rng.normal(size=(900, 1))
-    seen, unseen = 0.3 * rng.standard_t(5, (2, 900, 32)) + means
+    x, new = rng.uniform(size=(2, 400, 2))
+
+    def values(x):
+        return rng.normal(np.sin(5 * x[:, :1]) + spread * rng.normal(size=(400, 1)), 0.3, (400, 16))
+
+    seen, unseen = np.hsplit(values(x), 2)
     fitted = fv.fit_mixture(fv.Stations.from_groups(x, seen))
     at, beside = (fv.predict_mixture(fitted, x + step).log_prob(unseen.T) for step in (0, 1e-9))
-    assert -at.mean() < stats.t(5, scale=0.3).entropy() + 0.07
+    assert -at.mean() < stats.norm(0, 0.3 * np.sqrt(1 + spread / 8)).entropy() + 0.1
     assert (np.abs(at - beside).max() < 1e-5) == (spread == 0)
     assert_close(jax.jit(fv.predict_mixture)(fitted, x).log_prob(unseen.T), at)
+    elsewhere = fv.predict_mixture(fitted, new).log_prob(values(new).T)
+    assert -elsewhere.mean() < stats.norm(0, np.hypot(0.3, spread)).entropy() + 0.08
