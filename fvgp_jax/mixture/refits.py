@@ -29,8 +29,9 @@ def parameters_of(earlier: Any) -> PyTree:
     """The tree of `Parameter`s that a `MixtureFit` was searched over."""
     leaves, structure = jax.tree.flatten(take(earlier.gps.params, (0, 0)))
     parts = zip(split(np.asarray(earlier.search), map(np.shape, leaves)), leaves, strict=True)
-    return structure.unflatten(
-        [Parameter(np.asarray(a[0], leaf.dtype), a[1], a[2], a[3], a[4] > 0) for a, leaf in parts]
+    return jax.tree.unflatten(
+        structure,
+        [Parameter(np.asarray(a[0], leaf.dtype), a[1], a[2], a[3], a[4] > 0) for a, leaf in parts],
     )
 
 
@@ -51,7 +52,7 @@ def resumed(
     return members, blended(em, members)[0]
 
 
-def _predicted(earlier: Any, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _predicted(earlier: Any, x: np.ndarray) -> tuple[Array, Array]:
     """The earlier fields at x and their variances, (N, K, C). A known station keeps its own."""
     parts = earlier.snapshot, earlier.gps, earlier.state, earlier.typical_log_variance
     predicted = on_host(map_points(partial(fields_at, *parts), x, len(earlier.x), earlier))
@@ -68,8 +69,8 @@ def _predicted(earlier: Any, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _converted(
-    fields: np.ndarray, uncertainty: np.ndarray, old: Any, new: Any, before: Scale, now: Scale
-) -> tuple[np.ndarray, np.ndarray]:
+    fields: Array, uncertainty: Array, old: Any, new: Any, before: Scale, now: Scale
+) -> tuple[Array, Array]:
     """Fields in other units, by where the values one standard deviation from each mean now lie."""
     channels, variances = Channels.of(fields), Channels.of(uncertainty)
     std = np.exp(channels.log_variance / 2)

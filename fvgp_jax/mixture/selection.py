@@ -31,7 +31,7 @@ def best_start(em: JointEM, components: int) -> Member:
     return em.run(take(runs, _winner(runs))).member
 
 
-def best_blend(em: JointEM) -> tuple[Sequence[Member], np.ndarray]:
+def best_blend(em: JointEM) -> tuple[list[Member], np.ndarray]:
     """Try more components for as long as they help; return the useful mixtures and their shares."""
     em = em.for_blend()
     members, chosen, best = [], np.ones(1), -np.inf

@@ -76,7 +76,7 @@ def starting_fields(
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         fields, uncertainty = state
-        values, noise, *_ = em_step(stations, fields, uncertainty, width)
+        values, noise = em_step(stations, fields, uncertainty, width)[:2]
         values = values + (_OVER_RELAXATION - 1) * (values - fields)
         values, noise = (values - base) / unit, noise / unit**2
         precision = valid[:, None, None] / (noise + prior_variance[None, None])
@@ -88,8 +88,8 @@ def starting_fields(
 
 
 def split(
-    fields: np.ndarray, uncertainty: np.ndarray, counts: Array, components: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    fields: Array, uncertainty: Array, counts: Array, components: int
+) -> tuple[Array, Array, Array]:
     """Cut the heaviest components in two, so that there are so many. Each keeps its moments.
 
     For fields and their variances, (N, K, C): the new ones, and the number of each one's parent.

@@ -236,7 +236,7 @@ def test_a_refit_carries_on_at_other_stations(fitted, shift, factor):
     stations = fv.Stations.from_groups(x, values, scale="real")
     again = fv.fit_mixture(stations, start=fitted, rounds=2)
     assert again.sizes == fitted.sizes and np.array_equal(again.x[:30, 0], x)
-    assert regret(again, crossing) < 0.04 + 0.3 * bool(shift)
+    assert regret(again, crossing) < 0.04
     assert regret(again, crossing) < regret(fv.fit_mixture(stations, 3, rounds=2), crossing)
 
 
