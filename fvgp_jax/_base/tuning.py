@@ -137,7 +137,8 @@ CELL_WIDTH = 16
 # A mixture for many stations: the rows of a minibatch; and for up to so many rows, the steps of a
 # round and the inducing points. More of either gain only where many rows pin the fields down.
 MINIBATCH = 384
-ROUND_STEPS, INDUCING_POINTS = ((30_000, 50), (math.inf, 100)), ((30_000, 96), (math.inf, 128))
+ROUND_STEPS = ((10_000, 25), (30_000, 40), (math.inf, 100))
+INDUCING_POINTS = ((30_000, 96), (math.inf, 128))
 SHARED_BLOCK = 1024  # points whose features NumPy keeps in the cache
 EXACT_LOCATION_UP_TO = 2000  # stations, where the exact solver takes as long as Vecchia compiles
 

@@ -23,7 +23,7 @@ from fvgp_jax.mixture.stations import Stations
 
 FIRST_RATE, _LEAST_RATE = 0.04, 0.002  # Adam's
 _LAST_ROUNDS = 12  # in which the rate falls to 0 at the latest
-_CHECKED = 12  # minibatches, always the same, on which a round is judged
+_CHECKED = 6  # minibatches, always the same, on which a round is judged
 _LEAST_GAIN, _MOST_LOSS = 5e-4, 0.05  # nats a value: a round with less is idle, or is taken back
 _PATIENCE = 2  # idle rounds, after which the rate halves
 _LONGEST_GRADIENT, _NOISE_ROWS = 3.0, 8192
