@@ -1,6 +1,6 @@
 """Learned coordinates for a table's inputs, in which one length scale serves everywhere.
 
-A column of numbers gets a rising, piecewise linear warp, which is steep where the distribution
+A column of numbers gets a rising, piecewise cubic warp, which is steep where the distribution
 changes fast. Each level of a category gets a place in a few coordinates of its own.
 """
 
@@ -133,8 +133,20 @@ class Coordinates:
         log_slope = _BEND_UNIT * xp.cumsum(warp.bends, axis=1)
         rises = self.heights * xp.exp(log_slope - log_slope.mean(axis=1, keepdims=True))
         steps = np.arange(segments, dtype=x.places.dtype)[None, None]
-        ramps = xp.clip(x.places[..., None] - steps, 0, 1) - (steps < segments // 2)
+        t, turns = xp.clip(x.places[..., None] - steps, 0, 1), self._turns(log_slope)[None]
+        ramps = t + t * (1 - t) * (turns[..., :-1] * (1 - t) + turns[..., 1:] * t)
+        ramps -= steps < segments // 2
         beyond = x.places - xp.clip(x.places, 0, segments)
         numbers = (ramps * rises[None]).sum(axis=2) + beyond * self.heights.sum(axis=1)[None]
         levels = warp.embedding[x.levels] * rate[None, count:, None]
         return xp.hstack([numbers * rate[None, :count], levels.reshape(len(numbers), -1)])
+
+    def _turns(self, log_slope: Array) -> Array:
+        """How much steeper a warp is at each knot, (D, S + 1), than over the segment after it.
+
+        Its slope there is the harmonic mean of both segments', so it has no kink and still rises.
+        """
+        xp, has_width = namespace(self, log_slope), self.heights > 0
+        first = np.diff(_KNOTS).astype(log_slope.dtype)[None] / xp.where(has_width, self.heights, 1)
+        turns = xp.tanh(-xp.diff(log_slope + xp.log(first)) / 2)
+        return xp.pad(turns * (has_width[:, 1:] & has_width[:, :-1]), ((0, 0), (1, 1)))

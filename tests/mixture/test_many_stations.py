@@ -70,6 +70,15 @@ def test_is_continuous_and_differentiable_at_the_training_rows(fitted):
     assert_close(jax.jit(jax.grad(chance))(0.3), differences(chance, 0.3, 1e-6)[0], 1e-5)
 
 
+def test_has_no_kink_where_a_warp_bends(fitted):
+    knots = np.asarray(fitted.shared.coordinates.knots[0, 1:-1])
+    below, at, above = (
+        fv.predict_mixture(fitted, NEW[: len(knots)].assign(t=knots + step)).mean
+        for step in (-1e-6, 0, 1e-6)
+    )
+    assert_close((at - below) / 1e-6, (above - at) / 1e-6, 1e-3)
+
+
 def test_error_bars_grow_beyond_the_data_and_for_an_unseen_level(fitted):
     new = pd.DataFrame({"t": [0.5, 4.0, 0.5], "idle": 0.0, "soil": ["clay", "clay", "peat"]})
     errors = fv.sample_mixtures(jax.random.key(0), fitted, new, 300).mean.std(axis=0)
