@@ -141,7 +141,7 @@ class DistributionRegressor(_OnTables):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> DistributionRegressor:
         """Train on X, (N, D), and y, (N,). A weight is how often its row was observed.
 
-        Small weights, such as those that sum to 1, are scaled up together to the effective size.
+        Weights that are plainly no frequencies, such as a survey's, count as relative.
         """
         require_same_order(X=X, y=y, sample_weight=sample_weight)
         X, y = self._training(X, y)

@@ -12,7 +12,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.kernels import profiles
 from fvgp_jax.mixture.components import Channels
-from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp
+from fvgp_jax.mixture.coordinates import Coordinates, Encoded, Warp, divergence
 from fvgp_jax.solvers.triangular import cholesky, inverse
 
 _JITTER = 1e-3  # float32 needs it, and it lets inducing points coincide
@@ -31,9 +31,11 @@ class Basis(NamedTuple):
     def penalty(self) -> Array:
         return self.warp.penalty() + jnp.sum((self.moves * _MOVE_UNIT / _MOVE_SPREAD) ** 2) / 2
 
-    def features(self, coordinates: Coordinates, anchors: Encoded, x: Encoded) -> Array:
+    def features(
+        self, coordinates: Coordinates, anchors: Encoded, x: Encoded, draw: Array | float
+    ) -> Array:
         """(N, B + U). Under the prior, their weights are independent and standard normal."""
-        u = coordinates.warped(self.warp, x)
+        u = coordinates.warped(self.warp, x, draw)
         xp = namespace(u)
         inducing = coordinates.warped(self.warp, anchors) + _MOVE_UNIT * self.moves
 
@@ -83,11 +85,9 @@ class Weights(NamedTuple):
 
     def penalty(self) -> Array:
         """The weights' divergence from their prior, less the log prior of the rest."""
-        divergence = jnp.sum(self.mean**2 + jnp.exp(2 * self.log_std) - 1 - 2 * self.log_std)
         weak = jnp.sum((self.log_size[1:] - _FIRST_OWN_SPREAD) ** 2) + jnp.sum(self.base[1:] ** 2)
-        return (
-            divergence + weak / _WEAK_SPREAD**2 + ((self.trust[1] - 1) / _POWER_SPREAD) ** 2
-        ) / 2
+        power = (self.trust[1] - 1) / _POWER_SPREAD
+        return divergence(self.mean, self.log_std) + (weak / _WEAK_SPREAD**2 + power**2) / 2
 
     def moments(self, features: Array, points: int) -> tuple[Array, Array]:
         """The means and variances of the fields, (N, K + 1, C), with so many inducing points."""

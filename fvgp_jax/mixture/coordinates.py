@@ -1,7 +1,8 @@
 """Learned coordinates for a table's inputs, in which one length scale serves everywhere.
 
 A column of numbers gets a rising, piecewise cubic warp, which is steep where the distribution
-changes fast. Each level of a category gets a place in a few coordinates of its own.
+changes fast. Each level of a category gets a place in a few coordinates of its own. That has a
+variational posterior, since a point estimate from a few rows would learn their noise.
 """
 
 from dataclasses import field
@@ -18,7 +19,7 @@ from fvgp_jax.data.levels import Categories
 _KNOTS = 0.002 + 0.996 * np.sin(np.linspace(0, np.pi / 2, 13)) ** 2
 _BEND_UNIT, _BEND_SPREAD = 0.25, 0.4  # of a step in the log slope: Adam's unit, and the prior's
 _MOST_BEYOND = 0.1  # of a column's values, for a refit
-_EMBEDDING = 3  # coordinates for each category
+EMBEDDING = 3  # coordinates for each category
 
 
 class Encoded(NamedTuple):
@@ -34,17 +35,24 @@ class Warp(NamedTuple):
     Attributes:
         log_rate: The inverse length scale of each column of numbers, then of each category.
         bends: The steps of each warp's log slope, (D, S).
-        embedding: For the levels of all categories, (L, E).
+        embedding, log_doubt: The places of all categories' levels, and the log of their standard
+            deviations. Both (L, E).
     """
 
     log_rate: Array
     bends: Array
     embedding: Array
+    log_doubt: Array
 
     def penalty(self) -> Array:
-        """Minus the log prior."""
+        """Minus the log prior of the bends, plus the places' divergence from theirs."""
         bends = self.bends * _BEND_UNIT / _BEND_SPREAD
-        return (jnp.sum(bends**2) + jnp.sum(self.embedding**2)) / 2
+        return jnp.sum(bends**2) / 2 + divergence(self.embedding, self.log_doubt)
+
+
+def divergence(mean: Array, log_std: Array) -> Array:
+    """Of independent normal distributions from the standard one."""
+    return jnp.sum(mean**2 + jnp.exp(2 * log_std) - 1 - 2 * log_std) / 2
 
 
 @pytree
@@ -124,10 +132,11 @@ class Coordinates:
         embedding = means / 2 / (np.sqrt(np.sum(means**2, axis=0) / max(count, 1)) + 1e-9)
         columns = len(self.knots) + len(self.codes)
         log_rate = np.full(columns, -0.3 - np.log(columns) / 2)  # so that two rows are alike
-        return Warp(log_rate, 0 * self.heights, embedding[:, :_EMBEDDING])
+        log_doubt = 0 * embedding - np.log1p(rows[:, None]) / 2
+        return Warp(log_rate, 0 * self.heights, embedding, log_doubt)
 
-    def warped(self, warp: Warp, x: Encoded) -> Array:
-        """The coordinates, (N, D + G E)."""
+    def warped(self, warp: Warp, x: Encoded, draw: Array | float = 0) -> Array:
+        """The coordinates, (N, D + G E), with levels at the standard normal `draw`, (N, G, E)."""
         xp, (count, segments) = namespace(self, warp, x), self.heights.shape
         rate = xp.exp(warp.log_rate)
         log_slope = _BEND_UNIT * xp.cumsum(warp.bends, axis=1)
@@ -138,8 +147,15 @@ class Coordinates:
         ramps -= steps < segments // 2
         beyond = x.places - xp.clip(x.places, 0, segments)
         numbers = (ramps * rises[None]).sum(axis=2) + beyond * self.heights.sum(axis=1)[None]
-        levels = warp.embedding[x.levels] * rate[None, count:, None]
+        places = warp.embedding[x.levels] + xp.exp(warp.log_doubt[x.levels]) * draw
+        levels = places * rate[None, count:, None]
         return xp.hstack([numbers * rate[None, :count], levels.reshape(len(numbers), -1)])
+
+    def straightened(self, warp: Warp, x: Array) -> Array:
+        """Inputs, (N, D + G), with their numbers warped and their codes as they are."""
+        numbers = self.warped(warp, self.encoded(x))[:, : len(self.knots)]
+        order = np.r_[np.delete(np.arange(x.shape[1]), self.categories), self.categories].argsort()
+        return namespace(numbers).hstack([numbers, x[:, np.array(self.categories, int)]])[:, order]
 
     def _turns(self, log_slope: Array) -> Array:
         """How much steeper a warp is at each knot, (D, S + 1), than over the segment after it.

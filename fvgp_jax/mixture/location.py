@@ -9,6 +9,8 @@ from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.threads import imported
 from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO
 from fvgp_jax.data.data import Data
+from fvgp_jax.data.schema import CATEGORY, Column, Schema
+from fvgp_jax.data.tables import Table
 from fvgp_jax.inference import Posterior, condition, leave_one_out, predict, prepare
 from fvgp_jax.mixture.basis import Offset
 from fvgp_jax.mixture.residuals import Residuals
@@ -41,8 +43,10 @@ def has_detail(u: np.ndarray, residuals: Residuals, std: np.ndarray, order: np.n
 
 
 class Location(NamedTuple):
-    """The GP, on the learned coordinates; the variance within a station, and the typical log
-    variance of a new value.
+    """The GP; the variance within a station, and the typical log variance of a new value.
+
+    It reads the warped numbers, but categories as such: a level's learned place holds a part of
+    each of its values, which would then not be left out.
     """
 
     post: Posterior
@@ -51,12 +55,13 @@ class Location(NamedTuple):
 
     @staticmethod
     def of(
-        u: np.ndarray, residuals: Residuals, earlier: Location | None = None
+        u: np.ndarray, schema: Schema, residuals: Residuals, earlier: Location | None = None
     ) -> tuple[Location, Offset]:
         """With each station's offset from the others alone, which is what a new one will get."""
         model = Model(solver=Exact() if len(u) <= EXACT_LOCATION_UP_TO else Vecchia(_NEIGHBORS))
         known = residuals.within / residuals.count
-        data = Data(u, residuals.mean, noise_variance=known, dtype=u.dtype)
+        kinds = [c._replace(name=None) if c.kind == CATEGORY else Column() for c in schema.columns]
+        data = Data(Table(u, Schema.of(kinds)), residuals.mean, noise_variance=known, dtype=u.dtype)
         again = {} if earlier is None else {"params": earlier.post.params, "retries": 0}
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             found = fit(model, data, tolerance=_TOLERANCE * len(u), max_steps=_MOST_STEPS, **again)
@@ -69,7 +74,7 @@ class Location(NamedTuple):
 
     def at(self, u: Array) -> tuple[Offset, Array]:
         """At coordinates, (M, U): the offset, and its error's share of a value's variance."""
-        mean, unknown = on_host(predict(self.post, u))
+        mean, unknown = on_host(predict(self.post, Table(u, self.post.data.schema)))
         variance = unknown + on_host(self.post.params["noise_variance"]) + on_host(self.within)
         log_variance = namespace(variance).log(variance) - on_host(self.typical)
         return Offset(mean, log_variance), unknown / variance

@@ -15,7 +15,6 @@ from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import sharing_cores
 from fvgp_jax._base.tuning import EXACT_LOCATION_UP_TO, INDUCING_POINTS, SHARED_BLOCK, for_size
-from fvgp_jax.data.levels import Categories
 from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.mixture.basis import Basis, Weights
 from fvgp_jax.mixture.components import Channels, channel_count
@@ -34,6 +33,7 @@ from fvgp_jax.model.model import Model
 COMPONENTS = 5
 _CANDIDATES = 2048  # stations among which the inducing points start
 _FIRST_LOOK = 8  # rounds after which residuals show how alike the values of a station are
+_COMMON = 40  # stations of a level
 _REFIT = 4  # a refit takes steps so many times shorter, and so many times fewer
 _PER_STATION, _PER_FIELD = 150, 40_000  # the numbers held for each
 
@@ -49,9 +49,10 @@ def fit_many_stations(
     require_memory(need, call, "Give fewer components, or take a sample of the rows.")
     stations = stations if stations.valid.all() else stations.subset(stations.valid)
     stations, moments, centre, scale = standardised(replace(stations, schema=Schema()))
-    categories = categories_of(source.schema.columns)
     with sharing_cores(), progress(None, "rounds") as bar:
-        shared = _fit_shared(stations, moments, categories, components, rounds, bar.update, earlier)
+        shared = _fit_shared(
+            stations, moments, source.schema, components, rounds, bar.update, earlier
+        )
         station_fields, station_uncertainty = own_fields(stations, moments, shared)
     arrays: dict[str, Any] = {
         "shares": np.ones(1, centre.dtype),
@@ -73,7 +74,7 @@ def fit_many_stations(
 def _fit_shared(
     stations: Stations,
     moments: Moments,
-    categories: Categories,
+    schema: Schema,
     components: int,
     rounds: int,
     tick: Callable[[], Any],
@@ -82,7 +83,9 @@ def _fit_shared(
     """For standardised stations, all valid. It resumes an `earlier` fit that covers them."""
     x, values = np.asarray(stations.x), np.asarray(moments.mean[:, 0])
     earlier = earlier if earlier and earlier.coordinates.covers(x) else None
-    coordinates = earlier.coordinates if earlier else Coordinates.of(x, categories)
+    coordinates = (
+        earlier.coordinates if earlier else Coordinates.of(x, categories_of(schema.columns))
+    )
     encoded = map_unpadded(coordinates.encoded, x, SHARED_BLOCK)
     warp = earlier.basis.warp if earlier else coordinates.first_warp(encoded.levels, values)
     order = _order(warp, encoded, values)
@@ -105,21 +108,32 @@ def _fit_shared(
         if earlier or stations.coordinates > 1:
             return shared
 
-    u, (mean, std) = np.asarray(shared.warped(x)), (a[:, 0] for a in shared.moments(x))
+    pooled = shared._replace(basis=_pooled(shared.basis, encoded.levels))
+    u, (mean, std) = np.asarray(pooled.warped(x)), (a[:, 0] for a in shared.moments(x))
     residuals = Residuals.of(stations, mean, std)
     # On few stations the fields have learned some of the noise, so the GP takes all of their place.
     anew = not earlier and len(x) <= EXACT_LOCATION_UP_TO
     if not (earlier or anew or has_detail(u, residuals, std, order)):
         return shared
     residuals = residuals._replace(mean=residuals.mean + anew * mean)
-    location, offset = Location.of(u, residuals, shared.location)
+    location, offset = Location.of(
+        np.asarray(shared.straightened(x)), schema, residuals, shared.location
+    )
     shared = shared._replace(location=location)
     if repeated:
         problem = about((offset.mean + (not anew) * mean)[:, None], std[:, None])
     if anew:
         left = np.sqrt(np.mean((residuals.mean - offset.mean) ** 2) + residuals.within)
-        shared = shared._replace(weights=Weights.first(len(shared.weights.mean), shape, left, 0.4))
+        weights = Weights.first(len(shared.weights.mean), shape, left, 0.4)
+        shared = shared._replace(basis=pooled.basis, weights=weights)
     return trained(shared, problem.with_offset(offset), rate, rounds // 2 + 1, tick)
+
+
+def _pooled(basis: Basis, levels: Array) -> Basis:
+    """With one place for all rare levels, whose own would give their values away."""
+    warp = basis.warp
+    common = np.bincount(levels.ravel(), minlength=len(warp.embedding))[:, None] >= _COMMON
+    return basis._replace(warp=warp._replace(embedding=warp.embedding * common))
 
 
 def _order(warp: Warp, x: Encoded, values: np.ndarray) -> np.ndarray:

@@ -24,6 +24,7 @@ _OUTVOTED = 200  # values against which a single one never counts, however near 
 _EXPECTED = 10  # values that the next count would have had, for its absence to mean a limit
 _MOST_PER_ROW = 4  # values that one row is evidence of there, since weights may be a survey's
 _MOST_LEVELS = 21  # of a rating
+_RARE, _TALLIED = 10, 3  # the count of a rare entry; the rows of a tally for each station and value
 
 
 class Observations(NamedTuple):
@@ -94,16 +95,24 @@ class Tally(NamedTuple):
         return float(self.weights.sum())
 
 
-def as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def as_counts(table: Observations) -> np.ndarray:
     """Weights scaled so that a station's total is at least its effective size, (Σw)² / Σw²."""
-    total, squares = np.bincount(station, weights), np.bincount(station, weights**2)
-    return weights * np.maximum(1, total / squares)[station]
+    total, squares = (np.bincount(table.station, table.weights**n) for n in (1, 2))
+    return table.weights * np.maximum(1, total / squares)[table.station]
 
 
-def rows_as_counts(station: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The same with one factor for all rows, unless each station's weights have the same sum."""
-    totals = np.bincount(station, weights)
-    return as_counts(station * np.allclose(totals / totals[0], 1, rtol=1e-3), weights)
+def rows_as_counts(table: Observations) -> np.ndarray:
+    """Frequencies as they are. Other weights, such as a survey's, sum to their effective size."""
+    weights, totals = table.weights, np.bincount(table.station, table.weights)
+    if len(weights) > len(totals) and np.allclose(totals / totals[0], 1, rtol=1e-3):
+        return as_counts(table)  # each station's distribution, in shares of one total
+    # A table of frequencies has rare entries, or else lists the same few values at each station.
+    if (weights % 1 == 0).all() and (
+        np.quantile(weights, 0.05) <= _RARE
+        or len(weights) >= _TALLIED * max(len(totals), len(np.unique(table.low, axis=0)))
+    ):
+        return weights
+    return weights * (weights.sum() / (weights @ weights))
 
 
 def rounding_step(low: np.ndarray, high: np.ndarray, given: Any) -> np.ndarray:

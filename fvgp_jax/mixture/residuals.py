@@ -58,8 +58,12 @@ def correlation(
     found = [(0.0, 0.0)]
     for p in range(stations.coordinates):
         own, counts, z = _scores(stations, mean[:, p], std[:, p], p)
-        sums, squares = (np.bincount(own, counts * z**n, len(mean))[repeats > 0] for n in (1, 2))
-        parts = (sums**2 - squares) / repeats[repeats > 0] / (squares.sum() + 1e-30)
+        itself = counts * np.minimum(counts, 1)  # the part of a weight's square that is no pair
+        terms = counts, counts * z, counts * z**2, itself, itself * z**2
+        n, sums, squares, single, singles = (
+            np.bincount(own, term, len(mean))[repeats > 0] for term in terms
+        )
+        parts = n * (sums**2 - singles) / (n**2 - single) / (squares.sum() + 1e-30)
         found.append((float(parts.sum()), float(parts.std() * len(parts) ** 0.5)))
     return max(found)
 

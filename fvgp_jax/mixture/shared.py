@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.linalg import hadamard
 
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
 from fvgp_jax._base.blocks import map_points, map_unpadded
@@ -14,11 +15,14 @@ from fvgp_jax._base.precision import full_precision
 from fvgp_jax._base.tuning import SHARED_BLOCK
 from fvgp_jax.mixture.basis import Basis, Offset, Weights
 from fvgp_jax.mixture.components import Channels
-from fvgp_jax.mixture.coordinates import Coordinates, Encoded
+from fvgp_jax.mixture.coordinates import EMBEDDING, Coordinates, Encoded
 from fvgp_jax.mixture.location import Location
 from fvgp_jax.mixture.residuals import moments_of
 
-_STAND_INS, _UNSEEN = 6, 1.5  # levels for an unseen one, and its variance as a multiple of theirs
+# A level that is unseen, or uncertain, takes so many places. Draws that are orthogonal have the
+# right variance for whatever is linear in them.
+_DRAWS = hadamard(8)[:, 1:]
+_UNSEEN = 1.3  # times the variance over those places, since the seen levels are only a sample
 _MOST_UNKNOWN = 0.999  # of a variance, so that a noise-free function keeps a density
 _MOST_WIDENING = 1.0  # of a log variance, for being uncertain
 
@@ -58,23 +62,18 @@ class Shared(NamedTuple):
         """Without the location's GP: the values' mean and standard deviation, (M, P) each."""
         return self._in_blocks(_moments, x)
 
+    def straightened(self, x: Array) -> Array:
+        """Inputs, (M, D), as the location's GP takes them."""
+        return self._in_blocks(lambda own, x: own.coordinates.straightened(own.basis.warp, x), x)
+
     def at(self, x: Array) -> Fields:
         """At inputs, (M, D). An unseen level may be like any of those that were seen."""
-        coordinates, warp, x = on_host((self.coordinates, self.basis.warp, x))
-        if coordinates.knows(x):
-            return self._at_seen(x)
-        copies = coordinates.stand_ins(warp, x, _STAND_INS)
-        each = self._at_seen(copies.reshape(-1, x.shape[1]))
-        value, variance, common = (a.reshape(_STAND_INS, len(x), *a.shape[1:]) for a in each)
-        between = _UNSEEN * value.var(axis=0) + (common**2).mean(axis=0)
-        return Fields(value.mean(axis=0), variance.mean(axis=0), between**0.5)
-
-    def _at_seen(self, x: Array) -> Fields:
-        said = np.zeros((len(x), 3), x.dtype)
+        x, said = on_host(x), np.zeros((len(x), 3), x.dtype)
         if self.location is not None:
-            offset, share = self.location.at(self.warped(x))
+            offset, share = self.location.at(self.straightened(x))
             said = namespace(offset).column_stack([*offset, share])
-        return self._in_blocks(_fields, namespace(x, said).hstack([x, said]))
+        rows = namespace(x, said).hstack([x, said])
+        return self._in_blocks(_over_levels if self.coordinates.codes else _fields, rows)
 
 
 def _warped(shared: Shared, x: Array) -> Array:
@@ -85,10 +84,22 @@ def _moments(shared: Shared, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return moments_of(_fields(shared, np.pad(x, ((0, 0), (0, 3)))).value)
 
 
-def _fields(shared: Shared, rows: Array) -> Fields:
+def _over_levels(shared: Shared, rows: Array) -> Fields:
+    """`_fields`, with the error of not knowing where the levels lie."""
+    xp, coordinates, count = namespace(rows), shared.coordinates, len(_DRAWS)
+    copies = coordinates.stand_ins(shared.basis.warp, rows, count).reshape(-1, rows.shape[1])
+    columns = np.arange(len(coordinates.codes) * EMBEDDING).reshape(-1, EMBEDDING)
+    draws = _DRAWS[:, columns % _DRAWS.shape[1]].astype(rows.dtype)
+    each = _fields(shared, copies, xp.repeat(draws, len(rows), axis=0))
+    value, variance, common = (a.reshape(count, len(rows), *a.shape[1:]) for a in each)
+    between = _UNSEEN * value.var(axis=0) + (common**2).mean(axis=0)
+    return Fields(value.mean(axis=0), variance.mean(axis=0), between**0.5)
+
+
+def _fields(shared: Shared, rows: Array, draw: Array | float = 0) -> Fields:
     """Each row is an input, followed by what the `Location` says there."""
     xp, (coordinates, anchors, basis, weights, _) = namespace(rows), shared
-    features = basis.features(coordinates, anchors, coordinates.encoded(rows[:, :-3]))
+    features = basis.features(coordinates, anchors, coordinates.encoded(rows[:, :-3]), draw)
     mean, variance = weights.moments(features, len(basis.moves))
     fields, scale = weights.components(mean, Offset(*rows.T[-3:-1]))
     value, common, own = map(Channels.of, (fields, variance[:, :1], variance[:, 1:]))

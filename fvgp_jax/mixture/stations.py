@@ -90,8 +90,8 @@ class Stations:
         Args:
             x: (T, D) or (T,).
             values: (T,), or (T, P) for observations with P coordinates.
-            weights: (T,), how often each row was observed. Weights that sum to less than the
-                information that they hold, such as probabilities, count as relative.
+            weights: (T,), how often each row was observed. Weights that are plainly no
+                frequencies, such as probabilities or a survey's, count as relative.
             valid: (T,) booleans. Rows marked False may hold anything, and are left out.
             censored: (T,) booleans. True: the value is only known to be at least this.
         """
@@ -446,7 +446,7 @@ def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) 
 
 
 def _build(
-    counted: Callable[[np.ndarray, np.ndarray], np.ndarray] | None,
+    counted: Callable[[Observations], np.ndarray] | None,
     schema: Schema,
     x: np.ndarray,
     low: np.ndarray,
@@ -478,7 +478,7 @@ def _build(
         )
     table = Observations(station, low, high, weights, weights).where(weights > 0)
     if counted:
-        counts = counted(table.station, table.weights)
+        counts = counted(table)
         table = table._replace(weights=counts, rows=np.ones(len(counts)))
     reading = read_values(table, x, categories_of(schema.columns), **options)
     resolution, lower, upper, scale, treatment = jax.tree.map(lambda a: np.array(a, dtype), reading)

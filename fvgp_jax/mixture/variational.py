@@ -17,7 +17,7 @@ from fvgp_jax._base.tuning import MINIBATCH, ROUND_STEPS, for_size
 from fvgp_jax.mixture.basis import Basis, Offset, Weights
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.components import log_densities
-from fvgp_jax.mixture.coordinates import Coordinates, Encoded
+from fvgp_jax.mixture.coordinates import EMBEDDING, Coordinates, Encoded
 from fvgp_jax.mixture.shared import Shared
 from fvgp_jax.mixture.stations import Stations
 
@@ -31,6 +31,7 @@ _ENDLESS = 1e6  # the open end of a bin, where infinity would have no slope
 _MOST_TRUST = 1.0, 1.5  # with less than 0, a left-out mean would give its own value away
 
 type State = tuple[Basis, Weights]
+type _Draws = tuple[Array, Array]  # standard normal, for each row: of the fields, and of its levels
 
 
 class Problem(NamedTuple):
@@ -75,13 +76,14 @@ def _cast[T](tree: T, dtype: Any) -> T:
     return jax.tree.map(lambda a: np.asarray(a, dtype if a.dtype.kind == "f" else None), tree)
 
 
-def _loss(state: State, problem: Problem, rows: tuple[Array, Array], noise: Array) -> Array:
+def _loss(state: State, problem: Problem, rows: tuple[Array, Array], draws: _Draws) -> Array:
     """Minus the variational bound, for each value, from two opposite draws of the fields."""
+    noise, of_levels = draws
     (basis, weights), stations = state, problem.stations
     tables = stations.points, stations.bins
     points, bins = (take(cells, own) for cells, own in zip(tables, rows, strict=True))
     x, offset = take((problem.x, problem.offset), jnp.r_[points.station, bins.station])
-    features = basis.features(problem.coordinates, problem.anchors, x)
+    features = basis.features(problem.coordinates, problem.anchors, x, of_levels)
     mean, variance = weights.moments(features, len(basis.moves))
     numbers = jnp.split(jnp.arange(len(features)), [len(points.station)])
     batch = replace(
@@ -115,7 +117,7 @@ def _run(
     rates: Array,
     problem: Problem,
     plan: _Round,
-    noise: Array,
+    noise: _Draws,
     count: Array,
 ) -> tuple[State, Any, State, Array]:
     """After `count` steps: the state, Adam's, the mean of the states and the mean loss.
@@ -131,7 +133,7 @@ def _run(
 
     def step(i: Array, carried: Any) -> Any:
         (point, adam, points, losses), (rows, first) = carried, take(plan, i)
-        own = jax.lax.dynamic_slice_in_dim(noise, first, size)
+        own = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), noise)
         loss, slope = jax.value_and_grad(lambda at: _loss(unravel(at), problem, rows, own))(point)
         update, adam = rule.update(slope * (rate > 0), adam)
         point = jnp.clip(point - rate * update, low, high)
@@ -154,7 +156,8 @@ def trained(
     total = sum(map(len, orders))
     steps, sizes = for_size(ROUND_STEPS, total), [-(-MINIBATCH * len(o) // total) for o in orders]
     state, with_basis = _cast((shared.basis, shared.weights), np.float32), shared.location is None
-    noise = rng.standard_normal((_NOISE_ROWS, *state[1].base.shape), np.float32)
+    shapes = state[1].base.shape, (len(shared.coordinates.codes), EMBEDDING)
+    noise = tuple(rng.standard_normal((_NOISE_ROWS, *shape), np.float32) for shape in shapes)
     problem, noise = jax.device_put((problem._replace(orders=None), noise))
     fresh = [np.zeros((), np.int32), *np.zeros((2, _size(state)), np.float32)]
 

@@ -153,7 +153,7 @@ RECORDS = {
     "Shared": _plain(Shared, "coordinates anchors basis weights location"),
     "Coordinates": _plain(Coordinates, "categories knots heights codes"),
     "Encoded": _plain(Encoded, "places levels"),
-    "Warp": _plain(Warp, "log_rate bends embedding"),
+    "Warp": _plain(Warp, "log_rate bends embedding log_doubt"),
     "Basis": _plain(Basis, "warp moves"),
     "Weights": _plain(Weights, "mean log_std log_size base trust"),
     "Location": _plain(Location, "post within typical"),

@@ -162,3 +162,18 @@ def test_what_stations_have_of_their_own_shows_there_and_widens_the_rest(spread)
     assert_close(jax.jit(fv.predict_mixture)(fitted, x).log_prob(unseen.T), at)
     elsewhere = fv.predict_mixture(fitted, new).log_prob(values(new).T)
     assert -elsewhere.mean() < stats.norm(0, np.hypot(0.3, spread)).entropy() + 0.08
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_levels_with_few_rows_each_are_not_overfitted(spread):
+    rng = np.random.default_rng(0)
+    effects, levels = spread * rng.normal(size=600), rng.integers(600, size=2 * SIZE)
+    levels[:600] = np.arange(600)
+    x = pd.DataFrame({"t": rng.normal(size=2 * SIZE), "school": levels.astype(str)})
+    noisy = rng.normal(effects[levels])
+    (seen, unseen), y = np.split(levels, 2), x.t.to_numpy() + noisy
+    fitted = fv.fit_mixture(fv.Stations.from_samples(x[:SIZE], y[:SIZE]))
+    variance = spread / (1 + spread * np.bincount(seen))
+    mean = variance * np.bincount(seen, noisy[:SIZE])
+    best = stats.norm.logpdf(noisy[SIZE:], mean[unseen], np.sqrt(1 + variance[unseen]))
+    assert np.mean(best - fv.predict_mixture(fitted, x[SIZE:]).log_prob(y[SIZE:])) < 0.03

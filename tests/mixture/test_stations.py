@@ -30,9 +30,15 @@ def test_weights_are_counts_or_relative():
     assert_close(relative.moments().count, [1, 40, 7])
 
 
-def test_small_weights_keep_their_proportions_across_stations():
+def test_survey_weights_keep_their_proportions_across_stations():
     survey = fv.Stations.from_samples([0, 1, 2], [0.3, 0.1, 0.7], weights=[0.1, 0.1, 0.2])
     assert_close(survey.moments().count, np.array([1, 1, 2]) * 4 / 6)  # the effective size is 16/6
+    expanded = fv.Stations.from_samples([0, 1, 2], [0.3, 0.1, 0.7], weights=[900, 900, 1800])
+    assert_close(expanded.moments().count, survey.moments().count)
+    tally = fv.Stations.from_samples(
+        np.repeat([0, 1, 2], 3), np.tile([1, 2, 3], 3), weights=np.arange(100, 109)
+    )
+    assert_close(tally.moments().count, [303, 312, 321])
     chances = fv.Stations.from_samples([0, 0, 1], [0.3, 0.1, 0.7], weights=[0.5, 0.5, 1])
     assert_close(chances.moments().count, [2, 1])
 
