@@ -115,8 +115,8 @@ def rows_as_counts(table: Observations) -> np.ndarray:
     return weights * (weights.sum() / (weights @ weights))
 
 
-def rounding_step(low: np.ndarray, high: np.ndarray, given: Any) -> np.ndarray:
-    """The resolution of each coordinate, (P,): the typical gap between distinct values."""
+def rounding_step(low: np.ndarray, high: np.ndarray, given: Any, level: float = 0.5) -> np.ndarray:
+    """The resolution of each coordinate, (P,): a quantile of the gaps between distinct values."""
     if given is not None:
         step = np.asarray(inputs.as_floats(given, "resolution"))
         inputs.require_non_negative(step, "resolution")
@@ -127,7 +127,7 @@ def rounding_step(low: np.ndarray, high: np.ndarray, given: Any) -> np.ndarray:
     if widths.size:
         return widths.min(keepdims=True)
     gaps = [np.diff(np.unique(column[np.isfinite(column)])) for column in low.T]
-    return np.array([np.median(gap) if gap.size else 0 for gap in gaps])
+    return np.array([np.quantile(gap, level) if gap.size else 0 for gap in gaps])
 
 
 def without_far_strays(tally: Tally) -> tuple[float, float]:

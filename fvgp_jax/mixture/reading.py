@@ -12,6 +12,7 @@ from fvgp_jax.mixture.measurement import Observations, Tally, ends_abruptly_at
 from fvgp_jax.mixture.scales import Scale
 
 KINDS = ("real", "positive", "share", "count")
+_CROWDED = 0.1  # the quantile of the gaps between values that is their step under a warp
 _FEWEST_LOWEST = 5  # values of 1 in a rating without zeros, for it to start there
 
 
@@ -71,6 +72,8 @@ def read_values(
     if np.isinf(floor) and not count:
         return _unwarped(step, lower, upper, np.array([least]), np.array([most]))
 
+    # A warp stretches the crowded end, which the typical gap would blur.
+    step = measurement.rounding_step(table.low, table.high, resolution, _CROWDED)
     treatment = Treatment(np.array([least]), np.array([most]), np.array(np.inf), step)
     strays = treatment.is_stray(table.low[..., None], Scale.of(step=count))[:, 0]
     table, step = table.where(~(strays & table.exact)), np.array([count]) if count else step

@@ -21,6 +21,7 @@ from fvgp_jax.training.priors import LogPrior
 from fvgp_jax.training.report import aligned
 
 _ROWS = 256  # of the sample: an influence is then known to about a twentieth of itself
+_LEAST_SHOWN = 5e-4  # of the weights that are printed
 _LEVELS = 12  # of the quantiles at each row
 
 
@@ -59,6 +60,7 @@ class MixtureSummary:
         components = [
             (str(k), f"{weight:.1%}", _listed(median, 6), _listed(spread, 3))
             for k, (weight, median, spread) in enumerate(self.components, 1)
+            if weight >= _LEAST_SHOWN
         ]
         parts = (
             [self.headline, *self.assumptions],
@@ -176,5 +178,7 @@ def _assumptions(fitted: MixtureFit) -> list[str]:
     lines = [f"Values: {fitted.assumptions}."]
     are_counts = fitted.value_scale is not None and fitted.value_scale.step > 0
     if fitted.resolution is not None and np.any(fitted.resolution) and not are_counts:
-        lines.append(f"Taken as rounded to steps of {_listed(fitted.resolution, 3)}.")
+        lines.append(
+            f"Each value is taken as spread over a step of {_listed(fitted.resolution, 3)}."
+        )
     return lines

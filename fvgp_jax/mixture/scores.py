@@ -43,6 +43,10 @@ class Scores(NamedTuple):
     pit: Any = None
     counts: Any = None
 
+    def __repr__(self) -> str:
+        shown = (f"{name}={getattr(self, name)}" for name in ("log_loss", "crps", "counts"))
+        return f"Scores({', '.join(shown)})"
+
     def mean(self, per: str = "value") -> Scores:
         """Over all stations, with each "value" or each "station" alike. `counts` is summed."""
         if per not in ("value", "station"):

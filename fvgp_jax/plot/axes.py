@@ -10,6 +10,7 @@ from fvgp_jax.data.levels import first_rows
 from fvgp_jax.data.schema import CATEGORY, DURATION, TIME, Column, duration_unit
 
 _LEVEL_TICKS = 20  # the most levels that an axis names
+_LETTERS = 40  # that fit side by side under a small panel
 
 
 def given_or_new(ax: Any, *grid: int, **options: Any) -> Any:
@@ -51,7 +52,9 @@ def label_axis(axis: Any, column: Column, otherwise: str) -> None:
     elif column.kind == CATEGORY:
         places = range(0, len(column.levels), -(-len(column.levels) // _LEVEL_TICKS))
         names = [v if isinstance(v, str) else f"{v:.15g}" for v in column.levels[:: places.step]]
-        axis.set_ticks(places, names, parse_math=False)
+        crowded = axis.axis_name == "x" and len(names) * max(map(len, names)) > _LETTERS
+        slant = {"rotation": 45, "rotation_mode": "xtick"} if crowded else {}
+        axis.set_ticks(places, names, parse_math=False, **slant)
     elif column.kind == DURATION:
         low, high = axis.get_view_interval()
         size, unit = duration_unit(high - low)

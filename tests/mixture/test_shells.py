@@ -108,7 +108,7 @@ def test_summary_ranks_the_inputs_by_their_true_influence(estimator):
     assert component == pytest.approx((1, 2, 0.8 * 1.349), rel=0.05)
     assert found.assumptions == [
         "Values: real numbers; 1 stray value set aside.",
-        "Taken as rounded to steps of 0.01.",
+        "Each value is taken as spread over a step of 0.01.",
     ]
     assert "30 stations" in str(found) and "\ndose " in str(found)
     for mistake in ((estimator.fit_, None, X), (fv.Model(),)):
