@@ -46,7 +46,9 @@ CALLS = [
     (lambda *_: fv.fit_many(MODEL, [LARGE]), "stops at 15,000"),
     (lambda *_: ggmp(14_000), "gp_init_kwargs"),
     (
-        lambda *_: fv.fit_mixture(fv.Stations.from_samples(MANY[:14_000], VALUES[:14_000]), 1),
+        lambda *_: fv.fit_mixture(
+            fv.Stations.from_samples(MANY[:14_000], VALUES[:14_000]), 1, model=MODEL
+        ),
         "Vecchia",
     ),
     (lambda *_: fv.fit_mixture(fv.Stations.from_samples(X, Y), 10**6), "components"),
