@@ -169,7 +169,7 @@ def test_levels_with_few_rows_each_are_not_overfitted(spread):
     rng = np.random.default_rng(0)
     effects, levels = spread * rng.normal(size=600), rng.integers(600, size=2 * SIZE)
     levels[:600] = np.arange(600)
-    x = pd.DataFrame({"t": rng.normal(size=2 * SIZE), "school": levels.astype(str)})
+    x = pd.DataFrame({"t": rng.normal(size=2 * SIZE), "school": pd.Categorical(levels)})
     noisy = rng.normal(effects[levels])
     (seen, unseen), y = np.split(levels, 2), x.t.to_numpy() + noisy
     fitted = fv.fit_mixture(fv.Stations.from_samples(x[:SIZE], y[:SIZE]))
