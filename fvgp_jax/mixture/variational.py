@@ -1,5 +1,6 @@
 """Training the shared fields by stochastic variational inference, in rounds that are checked."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import imported
 from fvgp_jax._base.tuning import MINIBATCH, ROUND_STEPS, for_size
+from fvgp_jax.data.schema import Schema
 from fvgp_jax.mixture.basis import Basis, Offset, Weights
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.components import log_densities
@@ -27,11 +29,11 @@ _CHECKED = 6  # minibatches, always the same, on which a round is judged
 _LEAST_GAIN, _MOST_LOSS = 5e-4, 0.05  # nats a value: a round with less is idle, or is taken back
 _PATIENCE = 2  # idle rounds, after which the rate halves
 _LONGEST_GRADIENT, _NOISE_ROWS = 3.0, 8192
+_SHARE = 32  # rows; points and bins split a minibatch in these units, so similar data compiles once
 _ENDLESS = 1e6  # the open end of a bin, where infinity would have no slope
 _MOST_TRUST = 1.0, 1.5  # with less than 0, a left-out mean would give its own value away
 
 type State = tuple[Basis, Weights]
-type _Draws = tuple[Array, Array]  # standard normal, for each row: of the fields, and of its levels
 
 
 class Problem(NamedTuple):
@@ -56,9 +58,7 @@ class Problem(NamedTuple):
         orders = [np.argsort(ranks[own.station], stable=True) for own in cells]
         parts = shared.coordinates, shared.anchors, x, Offset(*np.zeros((2, len(order))))
         bins = stations.bins._replace(values=stations.bins.values.clip(-_ENDLESS, _ENDLESS))
-        return Problem(
-            replace(stations, x=stations.x[:0], bins=bins), *_cast(parts, np.float32), orders
-        )
+        return Problem(replace(stations, bins=bins), *_cast(parts, np.float32), orders)
 
     def weighted_as(self, stations: Stations) -> Problem:
         """With the weights of the same observations in `stations`."""
@@ -70,61 +70,76 @@ class Problem(NamedTuple):
     def with_offset(self, offset: Offset) -> Problem:
         return self._replace(offset=_cast(offset, np.float32))
 
+    def dealt(self, rng: np.random.Generator, steps: int) -> _Batches:
+        """Minibatches. They are gathered here, so that one compilation serves any size."""
+        total, tables = sum(map(len, self.orders)), []
+        for cells, order in zip(
+            (self.stations.points, self.stations.bins), self.orders, strict=True
+        ):
+            size = _SHARE * math.ceil(MINIBATCH / _SHARE * len(order) / total)
+            part = take(cells, _dealt(rng, order, (steps, size)))
+            tables.append(part._replace(weights=part.weights * (len(order) / max(size, 1))))
+        own = np.hstack([cells.station for cells in tables])
+        starts = rng.integers(_NOISE_ROWS - own.shape[1], size=steps)
+        return _Batches(tables[0], tables[1], *take((self.x, self.offset), own), starts)
+
+
+class _Batches(NamedTuple):
+    """For each step: observations, weighted to stand for all; their rows; its noise's start."""
+
+    points: Cells
+    bins: Cells
+    x: Encoded
+    offset: Offset
+    start: Array
+
+
+class _Fixed(NamedTuple):
+    """What all steps share. `count` is that of all values."""
+
+    coordinates: Coordinates
+    anchors: Encoded
+    resolution: Array
+    count: Array  # type: ignore[assignment]  # hides tuple.count
+    noise: tuple[Array, Array]  # standard normal rows: for the fields, and for the levels
+
 
 def _cast[T](tree: T, dtype: Any) -> T:
     """The fields are trained in float32: a minibatch's noise far exceeds its rounding."""
     return jax.tree.map(lambda a: np.asarray(a, dtype if a.dtype.kind == "f" else None), tree)
 
 
-def _loss(state: State, problem: Problem, rows: tuple[Array, Array], draws: _Draws) -> Array:
+def _loss(state: State, fixed: _Fixed, batch: _Batches) -> Array:
     """Minus the variational bound, for each value, from two opposite draws of the fields."""
-    noise, of_levels = draws
-    (basis, weights), stations = state, problem.stations
-    tables = stations.points, stations.bins
-    points, bins = (take(cells, own) for cells, own in zip(tables, rows, strict=True))
-    x, offset = take((problem.x, problem.offset), jnp.r_[points.station, bins.station])
-    features = basis.features(problem.coordinates, problem.anchors, x, of_levels)
+    (basis, weights), (points, bins, x, offset, start) = state, batch
+    noise, of_levels = (jax.lax.dynamic_slice_in_dim(a, start, len(x.places)) for a in fixed.noise)
+    features = basis.features(fixed.coordinates, fixed.anchors, x, of_levels)
     mean, variance = weights.moments(features, len(basis.moves))
     numbers = jnp.split(jnp.arange(len(features)), [len(points.station)])
-    batch = replace(
-        stations, points=points._replace(station=numbers[0]), bins=bins._replace(station=numbers[1])
-    )
+    tables = points._replace(station=numbers[0]), bins._replace(station=numbers[1])
+    unread: Any = None
+    stations = Stations(unread, unread, *tables, fixed.resolution, unread, unread, Schema())
 
     def densities(sign: Array) -> Array:
         fields = weights.components(mean + sign * jnp.sqrt(variance) * noise, offset)[0]
-        return log_densities(batch, fields.astype(stations.resolution.dtype))
-
-    def counts(cells: Cells, whole: Cells) -> Array:
-        return cells.weights.ravel() * (len(whole.station) / max(len(cells.station), 1))
+        return log_densities(stations, fields.astype(fixed.resolution.dtype))
 
     log_density = jax.vmap(densities)(np.array([1, -1], noise.dtype)).mean(axis=0)
-    count = jnp.r_[counts(points, tables[0]), counts(bins, tables[1])]
-    total = sum(cells.weights.sum() for cells in tables)
-    return ((basis.penalty() + weights.penalty() - count @ log_density) / total).astype(noise.dtype)
-
-
-class _Round(NamedTuple):
-    """The rows of the points and of the bins, (S, B) each, and where each step's noise starts."""
-
-    rows: tuple[Array, Array]
-    starts: Array
+    log_likelihood = jnp.r_[points.weights.ravel(), bins.weights.ravel()] @ log_density
+    return ((basis.penalty() + weights.penalty() - log_likelihood) / fixed.count).astype(
+        noise.dtype
+    )
 
 
 @jit
 def _run(
-    state: State,
-    adam: Any,
-    rates: Array,
-    problem: Problem,
-    plan: _Round,
-    noise: _Draws,
-    count: Array,
+    state: State, adam: Any, rates: Array, fixed: _Fixed, batches: _Batches, count: Array
 ) -> tuple[State, Any, State, Array]:
     """After `count` steps: the state, Adam's, the mean of the states and the mean loss.
 
     `rates` are those of the basis and of the weights. With both 0, this only evaluates the loss.
     """
-    optax, size = imported("optax"), sum(own.shape[1] for own in plan.rows)
+    optax = imported("optax")
     (start, unravel), places = ravel_pytree(state), np.arange(_size(state))
     rate = jnp.where(places < _size(state[0]), rates[0], rates[1])
     low, high = np.full((2, len(places)), [[-np.inf], [np.inf]], start.dtype)
@@ -132,9 +147,8 @@ def _run(
     rule = optax.chain(optax.clip_by_global_norm(_LONGEST_GRADIENT), optax.scale_by_adam(b2=0.99))
 
     def step(i: Array, carried: Any) -> Any:
-        (point, adam, points, losses), (rows, first) = carried, take(plan, i)
-        own = jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, first, size), noise)
-        loss, slope = jax.value_and_grad(lambda at: _loss(unravel(at), problem, rows, own))(point)
+        (point, adam, points, losses), batch = carried, take(batches, i)
+        loss, slope = jax.value_and_grad(lambda at: _loss(unravel(at), fixed, batch))(point)
         update, adam = rule.update(slope * (rate > 0), adam)
         point = jnp.clip(point - rate * update, low, high)
         return point, adam, points + point / count, losses + loss / count
@@ -152,29 +166,28 @@ def trained(
 
     A round counts by the mean of its steps. The rate halves when that no longer gains.
     """
-    rng, orders = np.random.default_rng(0), on_host(problem.orders)
-    total = sum(map(len, orders))
-    steps, sizes = for_size(ROUND_STEPS, total), [-(-MINIBATCH * len(o) // total) for o in orders]
+    rng, stations = np.random.default_rng(0), problem.stations
+    steps = for_size(ROUND_STEPS, sum(map(len, problem.orders)))
     state, with_basis = _cast((shared.basis, shared.weights), np.float32), shared.location is None
     shapes = state[1].base.shape, (len(shared.coordinates.codes), EMBEDDING)
-    noise = tuple(rng.standard_normal((_NOISE_ROWS, *shape), np.float32) for shape in shapes)
-    problem, noise = jax.device_put((problem._replace(orders=None), noise))
+    fields, levels = (rng.standard_normal((_NOISE_ROWS, *shape), np.float32) for shape in shapes)
+    count = stations.points.weights.sum() + stations.bins.weights.sum()
+    fixed = _Fixed(
+        problem.coordinates, problem.anchors, stations.resolution, count, (fields, levels)
+    )
+    fixed = jax.device_put(fixed)
     fresh = [np.zeros((), np.int32), *np.zeros((2, _size(state)), np.float32)]
 
-    def dealt() -> _Round:
-        points, bins = (_dealt(rng, o, (steps, n)) for o, n in zip(orders, sizes, strict=True))
-        return _Round((points, bins), rng.integers(_NOISE_ROWS - sum(sizes), size=steps))
-
-    def run(state: State, adam: Any, rate: float, plan: _Round, count: int) -> Any:
+    def run(state: State, adam: Any, rate: float, batches: _Batches, count: int) -> Any:
         rates = np.array([rate * with_basis, rate], np.float32)
-        return on_host(_run(state, adam, rates, problem, plan, noise, np.int32(count)))
+        return on_host(_run(state, adam, rates, fixed, batches, np.int32(count)))
 
-    checks, adam, idle, first = dealt(), fresh, 0, state
+    checks, adam, idle, first = problem.dealt(rng, steps), fresh, 0, state
     best, least = state, float(run(state, fresh, 0, checks, _CHECKED)[3])
     for left in range(rounds, 0, -1):
         tick()
         rate = min(rate, FIRST_RATE * left / _LAST_ROUNDS)
-        state, adam, mean, _ = run(state, adam, rate, dealt(), steps)
+        state, adam, mean, _ = run(state, adam, rate, problem.dealt(rng, steps), steps)
         loss = float(run(mean, fresh, 0, checks, _CHECKED)[3])
         idle = 0 if loss < least - _LEAST_GAIN else idle + 1
         if loss < least:
