@@ -1,6 +1,6 @@
 """Learned coordinates for a table's inputs, in which one length scale serves everywhere.
 
-A column of numbers gets a rising, piecewise cubic warp, which is steep where the distribution
+A column of numbers gets a rising warp, a rounded polyline, which is steep where the distribution
 changes fast. Each level of a category gets a place in a few coordinates of its own. That has a
 variational posterior, since a point estimate from a few rows would learn their noise.
 """
@@ -143,7 +143,8 @@ class Coordinates:
         rises = self.heights * xp.exp(log_slope - log_slope.mean(axis=1, keepdims=True))
         steps = np.arange(segments, dtype=x.places.dtype)[None, None]
         t, turns = xp.clip(x.places[..., None] - steps, 0, 1), self._turns(log_slope)[None]
-        ramps = t + t * (1 - t) * (turns[..., :-1] * (1 - t) + turns[..., 1:] * t)
+        # Corners are rounded near their knots only: a full cubic would blur a step, as in prices.
+        ramps = t + t * (1 - t) * (turns[..., :-1] * (1 - t) ** 3 + turns[..., 1:] * t**3)
         ramps -= steps < segments // 2
         beyond = x.places - xp.clip(x.places, 0, segments)
         numbers = (ramps * rises[None]).sum(axis=2) + beyond * self.heights.sum(axis=1)[None]
