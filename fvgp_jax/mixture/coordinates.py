@@ -1,8 +1,8 @@
 """Learned coordinates for a table's inputs, in which one length scale serves everywhere.
 
 A column of numbers gets a rising warp, a rounded polyline, which is steep where the distribution
-changes fast. Each level of a category gets a place in a few coordinates of its own. That has a
-variational posterior, since a point estimate from a few rows would learn their noise.
+changes fast. Each level of a category gets a place in a few coordinates of its own. A rare
+level's has a variational posterior, since a point estimate from a few rows would learn their noise.
 """
 
 from dataclasses import field
@@ -19,6 +19,8 @@ from fvgp_jax.data.levels import Categories
 _KNOTS = 0.002 + 0.996 * np.sin(np.linspace(0, np.pi / 2, 13)) ** 2
 _BEND_UNIT, _BEND_SPREAD = 0.25, 0.4  # of a step in the log slope: Adam's unit, and the prior's
 _MOST_BEYOND = 0.1  # of a column's values, for a refit
+# A level with so many stations has a point estimate: the bound would prune effects that are real.
+_PLENTY, _SURE = 200, -20.0  # and the log doubt below which there is no slope
 EMBEDDING = 3  # coordinates for each category
 
 
@@ -47,7 +49,7 @@ class Warp(NamedTuple):
     def penalty(self) -> Array:
         """Minus the log prior of the bends, plus the places' divergence from theirs."""
         bends = self.bends * _BEND_UNIT / _BEND_SPREAD
-        return jnp.sum(bends**2) / 2 + divergence(self.embedding, self.log_doubt)
+        return jnp.sum(bends**2) / 2 + divergence(self.embedding, self.log_doubt.clip(_SURE))
 
 
 def divergence(mean: Array, log_std: Array) -> Array:
@@ -133,6 +135,7 @@ class Coordinates:
         columns = len(self.knots) + len(self.codes)
         log_rate = np.full(columns, -0.3 - np.log(columns) / 2)  # so that two rows are alike
         log_doubt = 0 * embedding - np.log1p(rows[:, None]) / 2
+        log_doubt[rows >= _PLENTY] = 2 * _SURE
         return Warp(log_rate, 0 * self.heights, embedding, log_doubt)
 
     def warped(self, warp: Warp, x: Encoded, draw: Array | float = 0) -> Array:
