@@ -29,9 +29,7 @@ _LEAST_SHARE = 1e-3  # of its count that a component keeps, so that its log weig
 _TINY_COUNT = 1e-6  # added to counts that we divide by
 _MAX_LOG_RATIO = 30  # of the density at a bin's end to its mass; more is rounding in a far tail
 _ABSENT = -1e30  # the log weight of a component that is only padding
-_MOST_DOUBT = (
-    0.5  # the variance of a log variance that counts, so that no unused component explodes
-)
+_MOST_DOUBT = 0.5  # the variance of a log variance that counts, so no unused component explodes
 FAR_TAIL = 1e3  # standard deviations that stand for infinity, which would give NaN
 _LONGEST_STEP = 2.0  # for a log weight or a log variance, whose likelihood is far from quadratic
 
