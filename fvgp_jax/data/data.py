@@ -22,6 +22,7 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import NUMBER, Schema, positions
 from fvgp_jax.data.tables import Table, is_named_column, read
 
+SIZES = "trials", "exposure"  # the fields that say how large a count could be
 _FAR = 10  # a duration so many times any number in x shows that those are not seconds
 
 
@@ -38,6 +39,8 @@ class Data:
             The model's own noise adds to it.
         valid: (N,) booleans. Rows marked False may hold anything, NaN included, and have
             no effect on any result.
+        trials: For the `binomial` likelihood: out of how many each count is, (N,) or one number.
+        exposure: For counts: the time, area or number at risk that multiplies each rate, likewise.
         dtype: `jnp.float32` to compute in single precision. The default is float64.
     """
 
@@ -46,13 +49,23 @@ class Data:
     noise_variance: Array
     valid: Array
     schema: Schema
-    _leaves: ClassVar[tuple[str, ...]] = ("x", "y", "noise_variance", "valid")
+    trials: Array | None = None
+    exposure: Array | None = None
+    _leaves: ClassVar[tuple[str, ...]] = ("x", "y", "noise_variance", "valid", *SIZES)
 
     def __init__(
-        self, x: Any, y: Any, *, noise_variance: Any = None, valid: Any = None, dtype: Any = None
+        self,
+        x: Any,
+        y: Any,
+        *,
+        noise_variance: Any = None,
+        valid: Any = None,
+        trials: Any = None,
+        exposure: Any = None,
+        dtype: Any = None,
     ) -> None:
-        dtype = inputs.require_precision(dtype)
-        inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid)
+        dtype, sizes = inputs.require_precision(dtype), {"trials": trials, "exposure": exposure}
+        inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid, **sizes)
         table = inputs.as_locations(x, "x")
         valid = inputs.as_mask(valid, table.values)
         x = inputs.rounded(table, "x", dtype, valid)
@@ -64,7 +77,13 @@ class Data:
         inputs.require_finite(y, "y", valid)
         inputs.require_non_negative(noise, "noise_variance", valid)
         arrays = read_only({"x": x, "y": y, "noise_variance": noise, "valid": valid})
-        vars(self).update(arrays, schema=table.schema)
+        sizes = {name: inputs.as_sizes(size, name, x, valid) for name, size in sizes.items()}
+        vars(self).update(arrays | read_only(sizes), schema=table.schema)
+
+    @staticmethod
+    def of_arrays(schema: Schema, **arrays: Any) -> Data:
+        """From its fields, without conversion or checks. Those left out are None."""
+        return Data.tree_unflatten(schema, [arrays.get(name) for name in Data._leaves])
 
     @property
     def columns(self) -> tuple[str, ...] | None:
@@ -138,7 +157,13 @@ class Data:
             x=xp.where(valid[:, None], self.x, xp.asarray(self.x)[xp.argmax(valid)]),
             y=xp.where(valid, self.y, 0),
             noise_variance=xp.where(valid, self.noise_variance, 0),
+            **{name: xp.where(valid, size, 1) for name, size in self.sizes.items()},
         )
+
+    @property
+    def sizes(self) -> dict[str, Array]:
+        """Those of `trials` and `exposure` that were given."""
+        return {name: size for name in SIZES if (size := getattr(self, name)) is not None}
 
     def parameter(self, value: Any, name: str) -> Array:
         """A parameter as floats. A series with the names of the columns comes in their order."""
@@ -202,6 +227,14 @@ def at_capacity(data: Data) -> Data:
     return to_device_of(data.padded(capacity(len(data.y))), data)
 
 
+def require_same_fields(named: Mapping[str, Data]) -> None:
+    """Refuse data sets that are to be joined, if only some of them have an optional field."""
+    for field in Data._leaves:
+        has = {getattr(data, field) is not None: name for name, data in named.items()}
+        if len(has) > 1:
+            raise ValueError(f"{has[True]} has {field}, but {has[False]} has none. Give both some.")
+
+
 def require_alike(datasets: Sequence[Data]) -> list[Data]:
     """Members of one batch, with their columns in one order."""
     datasets = [require_single(data) for data in datasets]
@@ -214,6 +247,7 @@ def require_alike(datasets: Sequence[Data]) -> list[Data]:
                 f"datasets[{i}] has x of {data.x.dtype} {data.x.shape} but datasets[0] has "
                 f"{first.x.dtype} {first.x.shape}. Only N may differ."
             )
+    require_same_fields({f"datasets[{i}]": data for i, data in enumerate(datasets)})
     labelled = next((data for data in datasets if data.columns), first)
     members = {f"datasets[{i}]": data for i, data in enumerate(datasets)}
     labelled = labelled.including(members)

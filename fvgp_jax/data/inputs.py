@@ -201,6 +201,17 @@ def as_per_point(value: Any, name: str, x: Array, dtype: Any, *, scalar: bool = 
     return array.reshape(len(x))
 
 
+def as_sizes(value: Any, name: str, x: Array, valid: Array | bool = True) -> Array | None:
+    """The argument `trials` or `exposure` as (N,), if it was given."""
+    if value is None:
+        return None
+    sizes = as_per_point(value, name, x, x.dtype, scalar=True)
+    require_non_negative(sizes, name, valid)
+    if name == "trials" and not is_traced(sizes, valid):
+        refuse_rows(np.asarray(sizes) % 1 != 0, valid, "trials is no whole number in {row}.")
+    return sizes
+
+
 def as_mask(valid: Any, x: Array) -> Array:
     """The `valid` argument as (N,) booleans. NA, as `np.isfinite` gives for NA, is False."""
     if valid is None:
@@ -215,7 +226,8 @@ def as_mask(valid: Any, x: Array) -> Array:
     return mask != 0
 
 
-def _refuse_rows(bad: np.ndarray, valid: Array | bool, message: str) -> None:
+def refuse_rows(bad: np.ndarray, valid: Array | bool, message: str) -> None:
+    """Raise the message, with its `{row}` filled in, if any valid row is bad."""
     rows = np.flatnonzero(bad.reshape(len(bad), -1).any(axis=1) & np.asarray(valid))
     if rows.size:
         more = f" (and {rows.size - 1} more)" if rows.size > 1 else ""
@@ -228,14 +240,14 @@ def require_finite(array: Array, name: str, valid: Array | bool = True, cure: st
         masks = f"valid=np.isfinite({name}), or in polars {name}.is_finite()"
         cure = cure or f"Remove it, or mask it with {masks}."
         message = f"{name} is NaN or infinite in {{row}}. {cure}"
-        _refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
+        refuse_rows(~np.isfinite(np.atleast_1d(array)), valid, message)
 
 
 def require_non_negative(array: Array, name: str, valid: Array | bool = True) -> None:
     """Refuse negative and non-finite entries in the valid rows, if the values are concrete."""
     require_finite(array, name, valid, "Pass a finite value, or remove that row.")
     if not is_traced(array, valid) and (negative := np.atleast_1d(array) < 0).any():
-        _refuse_rows(negative, valid, f"{name} is negative in {{row}}. Pass zero or more.")
+        refuse_rows(negative, valid, f"{name} is negative in {{row}}. Pass zero or more.")
 
 
 def require_same_order(**tables: Any) -> None:

@@ -16,7 +16,7 @@ from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.placement import placed_like, to_device_of
 from fvgp_jax._base.pytrees import STATIC, read_only, take
 from fvgp_jax._base.tuning import PADDED_UP_TO, PREDICTION_BLOCK
-from fvgp_jax.data.data import Data, require_single
+from fvgp_jax.data.data import Data, require_same_fields, require_single
 from fvgp_jax.data.inputs import as_queries
 from fvgp_jax.inference.allowance import Allowance
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
@@ -226,6 +226,7 @@ def append(post: Posterior, more: Data) -> Posterior:
             f"more has x of {more.x.dtype} {more.x.shape} but the posterior's is "
             f"{old.x.dtype} {old.x.shape}. Only the number of rows may differ."
         )
+    require_same_fields({"the posterior's data": old, "more": more})
     old = old.including({"more": more})
     parts = on_host((old, more.plain().continuing(old, "more")))
     data = jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *parts)

@@ -132,7 +132,7 @@ def _smoother(
     x, valid, y = stations.x, stations.valid, moments.mean[:, 0]
     hints = Hints(x, y, valid)
     y = (y - hints.mean(y)) / hints.spread(y - hints.mean(y))
-    layout = Data.tree_unflatten(source.schema, (x, y, 0 * y, valid))
+    layout = Data.of_arrays(source.schema, x=x, y=y, noise_variance=0 * y, valid=valid)
     real = jax.tree.map(lambda a: a[: len(source.x)], layout)
     parameters = resolve(model, real, *overrides) if earlier is None else parameters_of(earlier)
     if earlier is None and len(real.y) > MEASURED_FROM and isinstance(real.y, np.ndarray):

@@ -203,7 +203,7 @@ def factorized(model: Model, gps: Field, x: Array, valid: Array) -> Any:
     """The solver's state for each of the fields, with their leading axes (K, C)."""
 
     def one(gp: Field) -> Any:
-        data = Data.tree_unflatten(Schema(), (x, gp.y, gp.noise_variance, valid))
+        data = Data.of_arrays(Schema(), x=x, y=gp.y, noise_variance=gp.noise_variance, valid=valid)
         return state_of(Prior(model, gp.params), data)
 
     return map_fields(one, gps, gps.centre.shape)

@@ -64,21 +64,19 @@ def _described(kind: Any) -> Record:
 
 def _data(
     schema: Schema,
-    x: Any,
-    y: Any,
-    noise_variance: Any,
-    valid: Any,
     neighbors: Any,
     repeats: Any = None,
     plan: Any = None,
     groups: Any = None,
+    **arrays: Any,
 ) -> Data:
-    if not x.shape[:-1] == y.shape == noise_variance.shape == valid.shape:
+    data = Data.of_arrays(schema, **arrays)
+    if any(a.shape != data.x.shape[:-1] for name, a in arrays.items() if name != "x"):
         raise ValueError("the arrays of its data have unlike lengths")
     if neighbors is not None:  # older plans merged no repeats
-        offsets = np.zeros(y.shape, np.int32) if repeats is None else repeats
+        offsets = np.zeros(data.y.shape, np.int32) if repeats is None else repeats
         plan = Neighbors.of(neighbors, offsets, groups)
-    return read_only(Prepared.of(Data.tree_unflatten(schema, (x, y, noise_variance, valid)), plan))
+    return read_only(Prepared.of(data, plan))
 
 
 def _fit(log_likelihood: Any, **fields: Any) -> Fit:
@@ -93,6 +91,7 @@ def _fit(log_likelihood: Any, **fields: Any) -> Fit:
 
 def _data_fields(data: Data) -> dict[str, Any]:
     fields = {name: getattr(data, name) for name in ("schema", *Data._leaves)}
+    fields = {name: value for name, value in fields.items() if value is not None}
     if isinstance(plan_of(data), Chosen):
         fields["plan"] = plan_of(data)
     names = {"neighbors": "sets", "repeats": "offsets", "groups": "groups"}
