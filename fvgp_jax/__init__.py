@@ -1,11 +1,12 @@
 """Gaussian processes, and Gaussian mixtures of them, as pure JAX functions."""
 
-from fvgp_jax import kernels, means, noise
+from fvgp_jax import kernels, likelihoods, means, noise
 from fvgp_jax.data.data import Data, stack
 from fvgp_jax.inference import (
     FunctionDraw,
     Posterior,
     Prediction,
+    Values,
     append,
     condition,
     covariance,
@@ -18,6 +19,7 @@ from fvgp_jax.inference import (
     predict,
     predict_averaged,
     predict_term,
+    predict_values,
     prepare,
     sample,
     sample_function,
@@ -83,6 +85,7 @@ __all__ = [
     "Stations",
     "Status",
     "Summary",
+    "Values",
     "Vecchia",
     "VectorMixture",
     "append",
@@ -102,6 +105,7 @@ __all__ = [
     "kernels",
     "kl_divergence",
     "leave_one_out",
+    "likelihoods",
     "load",
     "log_likelihood",
     "means",
@@ -111,6 +115,7 @@ __all__ = [
     "predict_averaged",
     "predict_mixture",
     "predict_term",
+    "predict_values",
     "prepare",
     "sample",
     "sample_function",

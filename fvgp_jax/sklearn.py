@@ -1,14 +1,19 @@
-"""Regressors for scikit-learn. They need the `sklearn` extra."""
+"""Estimators for scikit-learn. They need the `sklearn` extra."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.base import BaseEstimator, RegressorMixin
-from sklearn.utils import Tags
+from scipy.special import log_softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y
 
+from fvgp_jax import noise
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import (
     as_floats,
@@ -19,20 +24,21 @@ from fvgp_jax.data.inputs import (
 )
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.data.tables import Table, Text, is_table, read
-from fvgp_jax.inference import condition, predict
+from fvgp_jax.inference import Posterior, Values, condition, covariance, predict, predict_values, sample
+from fvgp_jax.likelihoods import bernoulli, student_t
 from fvgp_jax.mixture import Mixture, Stations, fit_mixture, predict_mixture
 from fvgp_jax.model.model import Model
 from fvgp_jax.training import fit
 
 
-class _OnTables(RegressorMixin, BaseEstimator):
+class _OnTables(BaseEstimator):
     """Reads tables as the rest of the package does, and checks them as scikit-learn expects."""
 
-    def _training(self, X: Any, y: Any) -> tuple[Table, np.ndarray]:
+    def _training(self, X: Any, y: Any, y_numeric: bool = True, multi_output: bool = False) -> tuple[Table, np.ndarray]:
         require_same_order(X=X, y=y)
         X, schema = _numbers(X, "X", Text.LEVELS)
-        y = y if y is None else _numbers(y, "y")[0]
-        X, y = check_X_y(X, y, y_numeric=True, dtype=np.float64, estimator=self)
+        y = _numbers(y, "y")[0] if y_numeric and y is not None else y
+        X, y = check_X_y(X, y, y_numeric=y_numeric, multi_output=multi_output, dtype=np.float64, estimator=self)
         return Table(X, schema), y
 
     def _remember(self, X: Table) -> None:
@@ -53,19 +59,8 @@ class _OnTables(RegressorMixin, BaseEstimator):
         return Table(X, schema)
 
 
-class GPRegressor(_OnTables):
-    """`fit`, `condition` and `predict` as an estimator: NumPy in and out, always float64.
-
-    Inputs and targets need no scaling. Tables and times are read as by `Data`.
-
-    Args:
-        model: A `Model`; by default `Model()`.
-        params, bounds, fixed, priors, starts: As for `fit`.
-
-    Attributes:
-        fit_: The `Fit`.
-        posterior_: The `Posterior`, for the functional API.
-    """
+class _GP(_OnTables):
+    """The arguments of `fit`, and one GP for each column of targets."""
 
     def __init__(
         self,
@@ -80,34 +75,140 @@ class GPRegressor(_OnTables):
         self.model, self.params, self.bounds = model, params, bounds
         self.fixed, self.priors, self.starts = fixed, priors, starts
 
-    def fit(self, X: Any, y: Any) -> GPRegressor:
-        """Train on X, (N, D), and y, (N,)."""
-        X, y = self._training(X, y)
+    def _fit(self, model: Model, X: Table, targets: np.ndarray) -> Self:
+        options = {name: getattr(self, name) for name in ("params", "bounds", "fixed", "priors", "starts")}
         with jax.enable_x64(True):
-            model, data = self.model or Model(), Data(X.values, y).unchecked(schema=X.schema)
-            found = fit(
-                model,
-                data,
-                params=self.params,
-                bounds=self.bounds,
-                fixed=self.fixed,
-                priors=self.priors,
-                starts=self.starts,
-            )
-            self.fit_, self.posterior_ = jax.device_get(found), condition(model, found, data)
+            sets = [Data(X.values, y).unchecked(schema=X.schema) for y in targets.T]
+            fits = [jax.device_get(fit(model, data, **options)) for data in sets]
+            posts = [condition(model, *pair) for pair in zip(fits, sets, strict=True)]
+        self.fit_, self.posterior_ = (fits, posts) if len(sets) > 1 else (fits[0], posts[0])
         self._remember(X)
         return self
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The mean at X, (M, D), as (M,); with `return_std`, also a new measurement's, (M,)."""
-        X = self._new(X)
+    def _each(self, answer: Callable[[Posterior], Any]) -> np.ndarray:
+        """An answer of the one posterior, or those of several along a last axis."""
         with jax.enable_x64(True):
-            noisy = self.posterior_.model.noise is not None
-            mean, variance = np.array(predict(self.posterior_, X, with_noise=noisy))
+            if isinstance(self.posterior_, Posterior):
+                return np.array(answer(self.posterior_))
+            return np.stack([np.array(answer(post)) for post in self.posterior_], axis=-1)
+
+
+class GPRegressor(RegressorMixin, _GP):
+    """`fit`, `condition` and `predict_values` as an estimator: NumPy in and out, always float64.
+
+    Inputs and targets need no scaling. Tables and times are read as by `Data`. Each of several
+    outputs gets a GP of its own. Standard deviations, covariances and draws include the noise.
+
+    Args:
+        model: A `Model`; by default `Model()`.
+        params, bounds, fixed, priors, starts: As for `fit`.
+
+    Attributes:
+        fit_: The `Fit`; for several outputs, a list.
+        posterior_: The `Posterior`, for the functional API; likewise.
+    """
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> GPRegressor:
+        """Train on X, (N, D), and y, (N,) or (N, T)."""
+        X, y = self._training(X, y, multi_output=True)
+        return self._fit(self.model or Model(), X, y.reshape(len(y), -1))
+
+    def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
+        """The mean at X, (M, D), as (M,); and a new measurement's std, (M,), or covariance, (M, M).
+
+        For T outputs, each has a last axis T.
+        """
+        if return_std and return_cov:
+            raise RuntimeError("At most one of return_std or return_cov can be requested.")
+        X = self._new(X)
+        mean, variance = self._each(lambda post: tuple(_values(post, X)))
+        if return_cov:
+            return mean, self._each(lambda post: _covariance(post, X))
         return (mean, np.sqrt(variance)) if return_std else mean
 
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws of measurements at X, (M, D): (M, n_samples), or (M, T, n_samples)."""
+        X, seeds = self._new(X), check_random_state(random_state)
 
-class DistributionRegressor(_OnTables):
+        def draws(post: Posterior) -> Any:
+            first, second = jax.random.split(jax.random.key(seeds.randint(2**31 - 1)))
+            f, values = sample(first, post, X, n_samples), _values(post, X)
+            added = jnp.maximum(values.latent_variance - predict(post, X).variance, 0)
+            parts = jnp.broadcast_arrays(f, added, values.size)
+            return Values(values.likelihood, values.params, *parts).sample(second, 1)[0]
+
+        return np.moveaxis(self._each(draws), 0, -1)
+
+
+def _values(post: Posterior, X: Table) -> Values:
+    return predict_values(post, X, noise_variance=0)
+
+
+def _covariance(post: Posterior, X: Table) -> np.ndarray:
+    if post.model.likelihood not in (None, student_t):
+        raise ValueError(
+            f"return_cov needs noise that adds to the function, which {post.model.likelihood} has "
+            "not. Use sample_y."
+        )
+    matrix = np.array(covariance(post, X))
+    np.fill_diagonal(matrix, _values(post, X).variance)
+    return matrix
+
+
+class GPClassifier(ClassifierMixin, _GP):
+    """A GP classifier for labels of any kind: NumPy in and out, always float64.
+
+    Inputs need no scaling. Tables and times are read as by `Data`. Of more than two classes, each
+    gets a GP against all the others, and their chances are scaled to add up to 1.
+
+    Args:
+        model: A `Model`. One without a likelihood gets `bernoulli` in place of its constant noise.
+        params, bounds, fixed, priors, starts: As for `fit`.
+
+    Attributes:
+        classes_: The labels, sorted.
+        fit_, posterior_: The `Fit` and the `Posterior` of the second of two classes; or lists.
+    """
+
+    def fit(self, X: Any, y: Any) -> GPClassifier:
+        """Train on X, (N, D), and the labels y, (N,)."""
+        X, y = self._training(X, y, y_numeric=False)
+        check_classification_targets(y)
+        classes, numbers = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]}. Pass rows of at least two.")
+        model = self.model or Model()
+        if model.likelihood is None:
+            own = None if model.noise is noise.constant else model.noise
+            model = replace(model, likelihood=bernoulli, noise=own)
+        wanted = np.arange(len(classes) == 2, len(classes))
+        self._fit(model, X, numbers[:, None] == wanted[None])
+        self.classes_ = classes
+        return self
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The log of the chance of each class at X, (M, D): (M, classes)."""
+        X = self._new(X)
+        labels = [[0], [1]] if len(self.classes_) == 2 else [[1]]
+        logs = self._each(lambda post: _values(post, X).log_prob(labels))
+        return log_softmax(logs.T if logs.ndim == 2 else logs[0], axis=1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The chance of each class at X, (M, D): (M, classes)."""
+        return np.exp(self.predict_log_proba(X))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label at each row of X, (M,)."""
+        likeliest = self.predict_log_proba(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+
+class DistributionRegressor(RegressorMixin, _OnTables):
     """`fit_mixture` as an estimator: the whole distribution of y. NumPy in and out, in float64.
 
     Inputs and targets need no scaling. Tables, times and categories are read as by `Stations`.

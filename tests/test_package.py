@@ -12,7 +12,7 @@ LAYERS = [
     {"_base"},
     {"data"},
     {"parameters"},
-    {"optimize", "kernels", "means", "noise"},
+    {"optimize", "kernels", "means", "noise", "likelihoods"},
     {"model"},
     {"solvers"},
     {"inference"},

@@ -113,6 +113,9 @@ INDUCING_ROWS, INDUCING_STEP = 512, 40
 # Up to so many entries of K_fu (270 MB), its first pass keeps them for the second: a third faster.
 INDUCING_KEPT = 2**24
 
+# The same for the many passes of a likelihood's iteration (1 GB), which then take a third as long.
+SMOOTHER_KEPT = 2**27
+
 # Matrix entries in one device's chunk of `fit_many`: about a second, so that progress shows and
 # Ctrl-C works. Above so many members there are two chunks at least, for a second core.
 CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64

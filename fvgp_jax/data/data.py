@@ -165,6 +165,11 @@ class Data:
         """Those of `trials` and `exposure` that were given."""
         return {name: size for name in SIZES if (size := getattr(self, name)) is not None}
 
+    @property
+    def size(self) -> Array:
+        """Whichever of those was given, (N,); else ones."""
+        return next(iter(self.sizes.values()), namespace(self.y).ones_like(self.y))
+
     def parameter(self, value: Any, name: str) -> Array:
         """A parameter as floats. A series with the names of the columns comes in their order."""
         array, schema = read(value, name)

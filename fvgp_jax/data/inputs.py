@@ -212,6 +212,14 @@ def as_sizes(value: Any, name: str, x: Array, valid: Array | bool = True) -> Arr
     return sizes
 
 
+def as_levels(value: Any, name: str = "q") -> Array:
+    """Chances, of any shape."""
+    levels = as_floats(value, name)
+    if not is_traced(levels) and not np.all((levels >= 0) & (levels <= 1)):
+        raise ValueError(f"{name} must lie between 0 and 1, not be {value}. For 95%, pass 0.95.")
+    return levels
+
+
 def as_mask(valid: Any, x: Array) -> Array:
     """The `valid` argument as (N,) booleans. NA, as `np.isfinite` gives for NA, is False."""
     if valid is None:

@@ -11,13 +11,16 @@ from fvgp_jax.inference.prediction import (
     leave_one_out,
     predict,
     predict_term,
+    predict_values,
 )
 from fvgp_jax.inference.problem import prepare
+from fvgp_jax.inference.values import Values
 
 __all__ = [
     "FunctionDraw",
     "Posterior",
     "Prediction",
+    "Values",
     "append",
     "condition",
     "covariance",
@@ -30,6 +33,7 @@ __all__ = [
     "predict",
     "predict_averaged",
     "predict_term",
+    "predict_values",
     "prepare",
     "sample",
     "sample_function",

@@ -19,6 +19,8 @@ from fvgp_jax.inference.problem import (
     read_params,
     system_of,
 )
+from fvgp_jax.inference.sites import gaussian, with_bound_of
+from fvgp_jax.inference.variational import Approximation, expected_total
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
@@ -33,6 +35,7 @@ _checked: deque[Model] = deque(maxlen=16)
 def log_likelihood(model: Model, params: Params, data: Data) -> jax.Array:
     """log p(y | x, params), a scalar.
 
+    For a model with a `likelihood`, or with `Inducing`, it is a variational lower bound.
     Differentiable, to any order and in either mode, in `params`, in the data, and in values that
     the model's functions close over. If the covariance matrix cannot be factorised, the result
     is -inf with a zero gradient under a transform, and an exception outside one.
@@ -48,16 +51,27 @@ def log_likelihood(model: Model, params: Params, data: Data) -> jax.Array:
     return placed_like(value, (data, params))
 
 
-@compiled_unless_eager
 def log_likelihood_of(prior: Prior, data: Data) -> Array:
     """`log_likelihood` without conversion, padding or checks."""
+    if prior.model.likelihood is None:
+        return _log_density(prior, data)
+
+    def surrogate(found: Approximation) -> Array:
+        regression = _log_density(gaussian(prior), found.regression(data))
+        return regression + expected_total(prior, data, found)
+
+    return with_bound_of(surrogate, prior, data)
+
+
+@compiled_unless_eager
+def _log_density(prior: Prior, data: Data) -> Array:
     solver = solver_of(prior.model)
     return solver.log_density(prior, plan_of(data), data.plain().filled(), system_of)
 
 
 @compiled_unless_eager
 def gradient_of(prior: Prior, data: Data) -> tuple[Array, Array]:
-    """`log_likelihood_of`, and its gradient in the flattened params, (P,)."""
+    """For Gaussian noise: `log_likelihood_of`, and its gradient in the flattened params, (P,)."""
     if not isinstance(prior, Tiled):
         value, gradient = jax.value_and_grad(log_likelihood_of)(prior, data)
         return value, ravel_pytree(gradient)[0]

@@ -34,6 +34,8 @@ from fvgp_jax.inference.problem import (
     runs_eagerly,
     system_of,
 )
+from fvgp_jax.inference.sites import approximate, gaussian
+from fvgp_jax.inference.variational import Approximation
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager, is_rowwise
 from fvgp_jax.model.tiled import Tiled
@@ -53,6 +55,7 @@ class State(NamedTuple):
     log_likelihood: Array | None
     usable: Array
     allowance: Allowance | None = None
+    approximation: Approximation | None = None  # if the factor is that of a regression on its sites
 
     @staticmethod
     def of(factor: Factor, residual: Array) -> State:
@@ -73,9 +76,15 @@ class State(NamedTuple):
             return self
         size = len(factor.sites.noise)
         allowance = self.allowance and self.allowance.padded(size)
+        found = self.approximation and self.approximation.padded(size)
+        weights = pad_rows(self.weights, size)
         return self._replace(
-            factor=factor, weights=pad_rows(self.weights, size), allowance=allowance
+            factor=factor, weights=weights, allowance=allowance, approximation=found
         )
+
+    def regression(self, data: Data) -> Data:
+        """The data that the factor is for: as it is, or with the sites in place of its values."""
+        return data if self.approximation is None else self.approximation.regression(data)
 
     def moments(self, prior: Prior, x: Array, term: Prior | None = None) -> tuple[Array, Array]:
         """The posterior mean less the prior's, and the variance, at inputs, (M, D)."""
@@ -117,6 +126,8 @@ class Posterior(Conditioned):
     def log_likelihood(self) -> jax.Array:
         """The log marginal likelihood; -inf if the factorisation failed under a transform."""
         post = self.current()
+        if post.state.approximation is not None and is_eager():
+            return placed_like(post.state.approximation.bound, post.state)
         if post.state.log_likelihood is None:
             return log_likelihood(post.snapshot, post.params, post.data)
         return placed_like(post.state.log_likelihood, post.state)
@@ -167,14 +178,24 @@ def _conditioned(
     snapshot = checked.snapshot(params, data.x)
     spread = _checked_spread(spread, params)
     post = Posterior(model, params, data, spread, planned_at if spread else None)
-    prior, rows = posed(snapshot, params, _for_predictions(post, snapshot))
-    return _holding(post, snapshot, prior, rows, state_of(prior, rows))
+    return _anew(post, snapshot, *posed(snapshot, params, _for_predictions(post, snapshot)))
+
+
+def _anew(post: Posterior, snapshot: Model, prior: Prior, rows: Data) -> Posterior:
+    if snapshot.likelihood is None:
+        return _holding(post, snapshot, prior, rows, state_of(prior, rows))
+    found = approximate(prior, rows)
+    state = state_of(gaussian(prior), found.regression(rows))
+    usable = on_host(state.usable) & (on_host(found.bound) > -np.inf)
+    state = state._replace(log_likelihood=None, usable=usable, approximation=found)
+    return _holding(post, snapshot, prior, rows, state)
 
 
 def _for_predictions(post: Posterior, snapshot: Model) -> Data:
     """The data, with a plan if one is of use: the fit's own, which a solver remembers."""
     helps = is_eager() and solver_of(snapshot).predicts_with_plan(snapshot, post.data.x.shape[1])
-    if not (post.prior_spread or helps):
+    needs = is_eager() and snapshot.likelihood is not None
+    if not (post.prior_spread or helps or needs):
         return post.data
     return prepared(snapshot, planning_params(post), post.data)
 
@@ -206,14 +227,14 @@ def _holding(post: Posterior, snapshot: Model, prior: Prior, rows: Data, state: 
 
 @compiled_unless_eager
 def _allowance(prior: Prior, state: State, data: Data, spread: list[Array]) -> Allowance:
-    data = data.filled()
+    data = state.regression(data).filled()
     residual = system_of(prior, data)[1]
     return Allowance.of(prior, state.factor, state.weights, data.x, residual, spread)
 
 
 @compiled_unless_eager
 def state_of(prior: Prior, data: Data) -> State:
-    """`condition` without conversion, padding or checks."""
+    """For Gaussian noise: `condition` without conversion, padding or checks."""
     sites, residual = system_of(prior, data.plain().filled())
     return State.of(solver_of(prior.model).factor(prior, plan_of(data), sites), residual)
 
@@ -244,8 +265,9 @@ def extended(
     now = post.current()
     longer = Posterior(model, params, data, now.prior_spread, now.planned_at)
     prior, rows = posed(snapshot, params, _for_predictions(longer, snapshot), factor)
-    if snapshot.solver != post.snapshot.solver:  # the data has grown into another default solver
-        return _holding(longer, snapshot, prior, rows, state_of(prior, rows))
+    # The data may have grown into another default solver; and new rows move the sites of the old.
+    if snapshot.solver != post.snapshot.solver or snapshot.likelihood is not None:
+        return _anew(longer, snapshot, prior, rows)
     length = max(len(rows.y), len(factor.sites.noise))
     factor = (on_host(factor) if prior.eager else factor).padded(length)
     rows = rows.padded(length)
@@ -356,7 +378,7 @@ def _in_c_order(array: Array) -> np.ndarray:
 def planned(post: Posterior) -> Posterior:
     """The same posterior, with the plan that its solver needs for more than predictions."""
     post, model, _ = post.parts()
-    if solver_of(model).exact or post.prior_spread:  # an allowance needed the plan too
+    if solver_of(model).exact or post.prior_spread or model.likelihood:  # those needed the plan too
         return post
     data = prepared(model, post.params, post.data)
     return post if data is post.data else condition(model, post.params, data)

@@ -14,7 +14,10 @@ from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.posterior import Posterior, Solved, State, planned, solved
 from fvgp_jax.inference.problem import system_of
+from fvgp_jax.inference.values import Values
 from fvgp_jax.kernels.base import as_kernel
+from fvgp_jax.likelihoods.base import as_likelihood, require_sizes
+from fvgp_jax.likelihoods.family import identity
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 
 
@@ -44,6 +47,11 @@ def predict(
     """
     now = solved(post)
     x, shape = now.queries(x_new)
+    if now.prior.model.likelihood and (with_noise or noise_variance is not None):
+        raise ValueError(
+            "This model has a likelihood, so a new measurement is not the function plus noise. "
+            "predict_values gives its distribution."
+        )
     if with_noise and now.prior.model.noise is None and noise_variance is None:
         raise ValueError(
             "with_noise adds the model's noise, but this model has noise=None. Give the new "
@@ -55,18 +63,60 @@ def predict(
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
 
 
+def predict_values(
+    post: Posterior,
+    x_new: Any,
+    *,
+    trials: Any = None,
+    exposure: Any = None,
+    noise_variance: Any = None,
+) -> Values:
+    """The distribution of a new observation at each point of `x_new`, which is as for `predict`.
+
+    Args:
+        trials, exposure, noise_variance: Those of the new observations, as in `Data`: (M,) or one
+            number. If the data has trials or an exposure, they must be given.
+    """
+    now = solved(post)
+    (x, shape), model = now.queries(x_new), now.prior.model
+    sizes = {"trials": trials, "exposure": exposure}
+    sizes = {name: size for name, size in sizes.items() if size is not None}
+    require_sizes(model.likelihood, sizes, "predict_values")
+    if now.data.exposure is not None and not sizes:
+        raise ValueError("The data has an exposure. Pass that of the new counts, as exposure=.")
+    if model.likelihood is None and model.noise is None and noise_variance is None:
+        raise ValueError(
+            "This model has noise=None. Give the new measurements' own with noise_variance=."
+        )
+    mean, variance = on_host(_moments(now.for_predictions(len(x)), x, None, True))
+    if noise_variance is not None:
+        variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
+    name, size = next(iter(sizes.items()), ("exposure", 1))
+    size = inputs.as_sizes(known_noise(size, x_new, x, shape, now.data, name), name, x)
+    return _values(now, *(part.reshape(shape) for part in (mean, variance, size)))
+
+
+def _values(now: Solved, *rows: Array) -> Values:
+    likelihood = as_likelihood(now.prior.model.likelihood or identity)
+    return Values(likelihood, *now.placed((now.prior.params, *rows)))
+
+
 def known_noise(
-    noise_variance: Any, x_new: Any, x: Array, shape: tuple[int, ...], data: Data
+    known: Any,
+    x_new: Any,
+    x: Array,
+    shape: tuple[int, ...],
+    data: Data,
+    name: str = "noise_variance",
 ) -> Array:
-    """The argument `noise_variance`, checked, as one number for each row of x, (M,)."""
-    inputs.require_same_order(x_new=x_new, noise_variance=noise_variance)
-    known = noise_variance
+    """An argument such as `noise_variance`, checked, as one number for each row of x, (M,)."""
+    inputs.require_same_order(x_new=x_new, **{name: known})
     if len(shape) > 1:
-        known = inputs.as_per_output(known, "noise_variance", data.schema.outputs)
+        known = inputs.as_per_output(known, name, data.schema.outputs)
         if known.shape in (shape, shape[1:]):
             known = namespace(known).broadcast_to(known, shape).ravel()
-    known = inputs.as_per_point(known, "noise_variance", x, x.dtype, scalar=True)
-    inputs.require_non_negative(known, "noise_variance")
+    known = inputs.as_per_point(known, name, x, x.dtype, scalar=True)
+    inputs.require_non_negative(known, name)
     return known
 
 
@@ -125,20 +175,27 @@ def predict_term(post: Posterior, x_new: Any, name: str) -> Prediction:
     return Prediction(*now.placed((mean.reshape(shape), variance.reshape(shape)), x))
 
 
-def leave_one_out(post: Posterior) -> Prediction:
+def leave_one_out(post: Posterior) -> Prediction | Values:
     """The prediction of each observation from all the others, noise included: (N,) and (N,).
 
-    In closed form, with the posterior's parameters taken as known. Masked rows are NaN.
+    In closed form, with the posterior's parameters taken as known. Masked rows are NaN. With a
+    likelihood it is the `Values` without the row's own site, whose `log_prob` scores the model.
     """
     solved(post)
     prior, state, data = now = solved(planned(post))
     left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(state.size))
-    return Prediction(*now.placed(take(left_out, slice(len(data.y)))))
+    mean, variance = take(left_out, slice(len(data.y)))
+    if state.approximation is None:
+        return Prediction(*now.placed((mean, variance)))
+    return _values(now, mean, variance, on_host(data).filled().size)
 
 
 @compiled_unless_eager
 def _left_out(prior: Prior, state: State, data: Data) -> tuple[Array, Array]:
-    data, factor = data.filled(), state.factor
+    data, factor, found = state.regression(data).filled(), state.factor, state.approximation
     xp = namespace(data)
     variance = 1 / xp.where(data.valid, factor.inverse_diagonal(prior), math.nan)
-    return data.y - variance * factor.solve(prior, system_of(prior, data)[1]), variance
+    mean = data.y - variance * factor.solve(prior, system_of(prior, data)[1])
+    if found is None:
+        return mean, variance
+    return mean, xp.maximum(variance - 1 / found.precision, found.variance)

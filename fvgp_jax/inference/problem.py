@@ -10,8 +10,10 @@ from fvgp_jax._base.arrays import Array, PyTree, is_eager, is_traced, namespace,
 from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import COMPILED_UP_TO
 from fvgp_jax.data.data import Data, at_capacity, require_single
+from fvgp_jax.data.inputs import refuse_rows
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.kernels.base import as_kernel
+from fvgp_jax.likelihoods.base import as_likelihood, require_sizes
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
 from fvgp_jax.model.tiled import Tiled
@@ -37,9 +39,29 @@ def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
     size = len(require_single(data).y)
     model = model_for(model, data.schema, data.x)
+    _require_suitable(model, data)
     in_place = not compiled and is_rowwise(model) and runs_eagerly(model, size, data.x)
+    in_place = in_place and model.likelihood is None  # whose iterations keep K beside the factor
     solver_of(model).check(size, plan_of(data), eager=in_place)
     return model
+
+
+def _require_suitable(model: Model, data: Data) -> None:
+    """Refuse values that the model's likelihood cannot have, and a solver that cannot take it."""
+    require_sizes(model.likelihood, data.sizes, "Data")
+    if model.likelihood is None:
+        return
+    if not solver_of(model).takes_sites:
+        raise ValueError(
+            f"{model.solver} is not accurate with a likelihood, whose observations each say little. "
+            "Use solver=Inducing(500), or for one input StateSpace()."
+        )
+    if not is_traced(data):
+        likelihood, rows = as_likelihood(model.likelihood), on_host(data.plain()).filled()
+        for rule, broken in likelihood.impossible(rows.y, rows.size).items():
+            y = rows.y[np.argmax(broken & rows.valid)]
+            message = f"y is {y:.15g} in {{row}}, but a value of {likelihood.name} {rule}."
+            refuse_rows(np.asarray(broken), rows.valid, message)
 
 
 def model_for(model: Model, schema: Schema, x: Array) -> Model:

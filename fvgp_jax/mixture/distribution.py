@@ -268,10 +268,7 @@ class Mixture:
         A vector of M levels is paired with the M locations; see `quantiles`. For counts, the
         gradient is that of the quantile before it is rounded.
         """
-        levels = inputs.as_floats(q, "q")
-        if not is_traced(levels) and not np.all((levels >= 0) & (levels <= 1)):
-            raise ValueError(f"q must lie between 0 and 1, not be {q}. For 95%, pass 0.95.")
-        return self._quantile(levels)
+        return self._quantile(inputs.as_levels(q))
 
     def quantiles(self, levels: Any) -> Array:
         """Each of T levels at every location, (T, M), also if T equals M."""

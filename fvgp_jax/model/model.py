@@ -14,11 +14,13 @@ from fvgp_jax.data.levels import Categories, without_codes
 from fvgp_jax.data.schema import Column, Schema, categories_of, describe_category
 from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk
 from fvgp_jax.kernels.categories import for_columns, frozen_along, without_categories
+from fvgp_jax.likelihoods.base import LogProb
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, name_clash
 from fvgp_jax.parameters.trees import Params
 
 type PointFunction = Callable[[Array, Params], Array]
 
+_USUAL: Any = sentinel("USUAL")
 _READ_BESIDE_TERMS = ("mean", "slope", "origin", "noise_variance")  # by the built-in mean and noise
 
 
@@ -34,22 +36,28 @@ class Model:
         kernel: `kernel(x1, x2, params) -> (N1, N2)`, on the features.
         mean: `mean(x, params) -> (N,)`, on the raw inputs.
         noise: `noise(x, params) -> (N,)`, variances on the raw inputs, added to the data's
-            known noise. None leaves the known noise alone.
+            known noise. None leaves the known noise alone. The default is `noise.constant`, or with
+            a `likelihood` None; there, noise is added to the function before the likelihood.
         features: `features(x, params) -> (N, F)`, applied to each row before the kernel.
         solver: How the linear algebra is done. None is `Exact()`, or `StateSpace()` for a series of
             over 1,500 points if that is exact for the kernel.
+        likelihood: One of `likelihoods`, or `likelihood(y, f, params)`, the log of p(y | f) for one
+            observation. None takes y for the function plus its noise.
     """
 
     kernel: Kernel = kernels.matern32
     mean: PointFunction = means.constant
-    noise: PointFunction | None = noises.constant
+    noise: PointFunction | None = _USUAL
     features: PointFunction | None = None
     solver: Any = None
+    likelihood: LogProb | None = None
     # Which columns of x hold codes. The library sets it from the data.
     categories: Categories = field(default=(), repr=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        for name in ("kernel", "mean", "noise", "features"):
+        if self.noise is _USUAL:
+            vars(self)["noise"] = noises.constant if self.likelihood is None else None
+        for name in ("kernel", "mean", "noise", "features", "likelihood"):
             piece = getattr(self, name)
             if not callable(piece) and (piece is not None or name in ("kernel", "mean")):
                 raise TypeError(

@@ -14,14 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, namespace
+from fvgp_jax._base.pytrees import take
+from fvgp_jax._base.tuning import SMOOTHER_KEPT
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
-from fvgp_jax.solvers import closed_form
+from fvgp_jax.solvers import closed_form, lapack
 from fvgp_jax.solvers.closed_form import Moving
 from fvgp_jax.solvers.gaussian import JITTER, pull_diagonal
 from fvgp_jax.solvers.projection import Basis, Chunks, Layout, Projection, gram_of, precision_of
 from fvgp_jax.solvers.protocol import Sites, SystemOf
-from fvgp_jax.solvers.triangular import inverse, with_diagonal
+from fvgp_jax.solvers.smoothing import Smoothed, Smoother
+from fvgp_jax.solvers.triangular import cholesky, inverse, with_diagonal
 
 _LOG_TAU = math.log(2 * math.pi)
 
@@ -197,3 +200,46 @@ def eager_bound(
         return value, d_params, d_sites, d_residual
     through_features, d_free = prior.pull_points(layout.free, d_inducing)
     return value, d_params + through_features, d_sites, d_residual, d_free
+
+
+def eager_smoother(prior: Tiled, layout: Layout, subset: Subset, sites: Sites) -> Smoother:
+    """It keeps A if there is room. No noise is 0, so the inducing rows are rows like the others."""
+    own, chunks = layout.sites(prior, take(sites, layout.numbers)), Chunks.of(prior, len(sites.noise))
+    cross = partial(prior.cross, points=own.points, width=len(own.points))
+    basis, variance = Basis.of(*cross(own.points), own.noise, free=layout.free is not None), 0 * sites.finite_noise + 1
+
+    @chunks.remembering(len(own.noise), SMOOTHER_KEPT)
+    def seen(places: Array, real: Array) -> tuple[Array, Array, Array]:
+        """A chunk's rows that count, their A, and the variance that it lacks."""
+        rows = subset.order[places[real & (places < subset.size)]]
+        rows = rows[sites.valid[rows]]
+        if not len(rows):
+            return rows, np.zeros((0, len(own.noise)), variance.dtype), variance[rows]
+        matrix, variance[rows] = cross(sites.points[rows])
+        white = basis.whitened(matrix)
+        return rows, white, variance[rows] - np.einsum("ij,ij->i", white, white)
+
+    def smoothed(noise: Array, residual: Array) -> Smoothed:
+        precision, solved, diagonal = 1 / (sites.noise + noise), 0 * noise, 0 * noise
+
+        def first_pass(*chunk: Array) -> tuple[Array, Array, Array]:
+            rows, white, lost = seen(*chunk)
+            logs = precision[rows] @ lost - np.log(precision[rows]).sum()
+            return gram_of(white, precision[rows]), (precision[rows] * residual[rows]) @ white, logs
+
+        gram, projected, logs = chunks.summed(first_pass, subset.size)
+        root = inverse(cholesky(gram + np.eye(len(gram), dtype=gram.dtype)))
+        mean = root @ (projected @ root)
+
+        def second_pass(*chunk: Array) -> None:
+            rows, white, lost = seen(*chunk)
+            solved[rows] = precision[rows] * (residual[rows] - white @ mean)
+            lapack.multiply(np.asarray(root), white := np.array(white, order="F"))
+            left = lost + np.einsum("ij,ij->i", white, white)
+            diagonal[rows] = precision[rows] * (1 - precision[rows] * left)
+
+        chunks.summed(second_pass, subset.size)
+        return Smoothed(logs - 2 * np.log(root.diagonal()).sum(), solved, diagonal)
+
+    chunks.summed(lambda *chunk: len(seen(*chunk)), subset.size)  # which fills in the variance
+    return Smoother(variance, smoothed)

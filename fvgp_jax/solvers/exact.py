@@ -12,9 +12,10 @@ from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import closed_form, lapack
-from fvgp_jax.solvers.cholesky import Cholesky, factorized_in_place
+from fvgp_jax.solvers.cholesky import Cholesky, factorized_in_place, with_noise
 from fvgp_jax.solvers.gaussian import pull_diagonal, white_log_density
 from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
+from fvgp_jax.solvers.smoothing import Smoothed, Smoother
 from fvgp_jax.solvers.strips import System
 from fvgp_jax.solvers.triangular import whiten
 
@@ -62,6 +63,24 @@ class Exact(Solver):
         upper = factorized_in_place(prior, sites)[0]
         white = whiten(upper, np.where(sites.valid, residual, 0))
         return white_log_density(white, upper.diagonal(), sites.valid)
+
+    def smoother(self, prior: Prior, plan: Any, sites: Sites) -> Smoother:
+        if not isinstance(prior, Tiled):
+            return super().smoother(prior, plan, sites)
+        covariance = prior.upper_triangle(sites.points)
+        matrix, variance = np.empty_like(covariance), covariance.diagonal()
+
+        def smoothed(noise: Array, residual: Array) -> Smoothed:
+            np.copyto(matrix, covariance)
+            noisy = Sites(sites.points, sites.noise + noise)
+            with threads_for(len(matrix) ** 3 / 6):
+                lapack.factorize(np.asarray(with_noise(matrix, noisy)))
+                factor = Cholesky(noisy, matrix, variance)
+                log_det, solved = factor.log_det(prior), factor.solve(prior, residual)
+                lapack.invert(matrix)
+            return Smoothed(log_det, solved, np.einsum("ij,ij->i", matrix, matrix) * sites.valid)
+
+        return Smoother(variance, smoothed)
 
     def log_density_and_gradient(
         self, prior: Tiled, plan: Any, sites: Sites, residual: Array

@@ -16,11 +16,12 @@ from fvgp_jax.data.inputs import require_count
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import pivots
-from fvgp_jax.solvers.bound import Subset, compiled_bound, eager_bound
+from fvgp_jax.solvers.bound import Subset, compiled_bound, eager_bound, eager_smoother
 from fvgp_jax.solvers.gaussian import JITTER, floored_noise
 from fvgp_jax.solvers.low_rank import LowRank
 from fvgp_jax.solvers.projection import Basis, Layout
 from fvgp_jax.solvers.protocol import Movable, Sites, Solver, SystemOf
+from fvgp_jax.solvers.smoothing import Smoother
 
 # The least rows of a first search, in all and per point; and it takes one in so many at least.
 _FIRST_SEARCH, _FIRST_SEARCH_EACH, _MOST_THINNING = 2000, 5, 16
@@ -161,6 +162,11 @@ class Inducing(Solver):
         self, prior: Tiled, plan: Chosen, sites: Sites, residual: Array
     ) -> tuple[Any, ...]:
         return eager_bound(prior, *self._read(plan), sites, residual, gradient=True)
+
+    def smoother(self, prior: Prior, plan: Chosen, sites: Sites) -> Smoother:
+        if not isinstance(prior, Tiled):
+            return super().smoother(prior, plan, sites)
+        return eager_smoother(prior, *self._read(plan), sites)
 
     def _read(self, plan: Chosen) -> tuple[Layout, Subset]:
         plan = on_host(plan)

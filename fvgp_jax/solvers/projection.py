@@ -104,12 +104,12 @@ class Chunks(NamedTuple):
         calls += (functools.partial(function, *self.rows(i)) for i in range(count))
         return map_on_cores(operator.call, calls) if self.threaded else (call() for call in calls)
 
-    def remembering[T](self, width: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    def remembering[T](self, width: int, room: int = INDUCING_KEPT) -> Callable[[Callable[..., T]], Callable[..., T]]:
         """A decorator that keeps eager results of so many numbers a row, if there is room."""
 
         def decorate(function: Callable[..., T]) -> Callable[..., T]:
             once = functools.cache(lambda chunk: function(*self.rows(chunk)))
-            has_room = self.eager and self.size * width <= INDUCING_KEPT
+            has_room = self.eager and self.size * width <= room
             return (lambda numbers, _: once(numbers[0] // self.height)) if has_room else function
 
         return decorate

@@ -3,6 +3,7 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from fvgp_jax._base.limits import MAX_MEMORY, points_for
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.varied import Varied
+from fvgp_jax.solvers.smoothing import Smoother, by_gradient
 
 
 class Sites(NamedTuple):
@@ -208,11 +210,13 @@ class Solver(abc.ABC):
     Attributes:
         exact: Whether its factor is that of C itself, and no approximation.
         eager: Whether those methods also take a `Tiled` prior and NumPy arrays.
+        takes_sites: Whether it stays accurate for the large noise of a likelihood's Gaussian sites.
         devices: Those that it shards the likelihood over, or None.
     """
 
     exact: ClassVar[bool]
     eager: ClassVar[bool] = False
+    takes_sites: ClassVar[bool] = True
     devices: Sequence[Any] | None = None
 
     @property
@@ -300,6 +304,15 @@ class Solver(abc.ABC):
 
         It may form the system of a few rows at a time, so that a gradient keeps nothing per row.
         """
+
+    def smoother(self, prior: Prior, plan: Any, sites: Sites) -> Smoother:
+        """For many calls of `log_density` with more noise and other residuals."""
+
+        def log_density(noise: Array, residual: Array) -> Array:
+            rows = Sites(sites.points, sites.noise + noise), residual
+            return self.log_density(prior, plan, rows, lambda _, rows: rows)
+
+        return Smoother(prior.variance(sites.points), partial(by_gradient, log_density))
 
     def log_density_and_gradient(
         self, prior: Tiled, plan: Any, sites: Sites, residual: Array

@@ -88,6 +88,7 @@ class Vecchia(Solver):
     devices: Sequence[Any] | None = None
     memory_limit: float = MAX_MEMORY
     exact: ClassVar[bool] = False
+    takes_sites: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         require_count(self.neighbors, "neighbors")

@@ -11,6 +11,8 @@ from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import check_problem, read_params
+from fvgp_jax.inference.variational import Observed
+from fvgp_jax.likelihoods.base import as_likelihood
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
@@ -79,6 +81,12 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
     data = on_host(replicated(data)).filled()
     bounds = bounds if isinstance(bounds, dict) else {}
     raw = Hints(data.x, data.y, data.valid, bounds)
+    if model.likelihood is not None:  # the other pieces see a rough f in place of the values
+        likelihood, (y, size) = as_likelihood(model.likelihood), Observed.of(data)
+        raw = replace(raw, y=y)
+        own = merged(starts_of(likelihood.defaults(raw)), params)
+        raw = replace(raw, y=likelihood.latent(raw, size, as_params(own, y.dtype)))
+        data = data.unchecked(y=raw.y)
     defaults = defaults_of(model.mean, raw)
     fitted = [p for name, p in defaults.items() if is_parameter(p) and name not in fixed]
     saturated = data.valid.sum() <= sum(((p.low < p.high) + 0 * p.start).sum() for p in fitted)
@@ -104,4 +112,6 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
             is_leaf=is_parameter,
         )
         defaults = joined(defaults, own)
+    if model.likelihood is not None:
+        defaults = joined(defaults, likelihood.defaults(replace(raw, y=residual)))
     return defaults

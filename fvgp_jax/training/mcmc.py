@@ -19,7 +19,7 @@ from fvgp_jax.inference.problem import runs_eagerly
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import is_rowwise
 from fvgp_jax.optimize import nuts
-from fvgp_jax.optimize.loss import EagerLoss, Loss
+from fvgp_jax.optimize.loss import Loss
 from fvgp_jax.optimize.sampling import Samples, sample_loss
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
@@ -28,6 +28,7 @@ from fvgp_jax.training.objective import (
     ConvergenceWarning,
     Steps,
     explain_failure,
+    in_place,
     loss_of,
 )
 from fvgp_jax.training.priors import LogPrior, Priors
@@ -89,7 +90,7 @@ def posterior_samples(
     model, data = loss.objective.model, loss.objective.data
     searched = loss
     if runs_eagerly(model, len(data.y), data):  # too few steps to compile for this size
-        searched = EagerLoss(on_host(loss.objective), loss.space)
+        searched = in_place(on_host(loss.objective), loss.space)
     # A function on the host would hold Python's lock, and need not be safe in threads.
     small = is_rowwise(model) and len(data.y) <= CHAINS_THREADED_UP_TO
     if small and on_cpu(data) and on_cpu() and not (plan.devices or solver_of(model).devices):

@@ -32,6 +32,8 @@ from fvgp_jax.inference.problem import (
     prepared,
     runs_eagerly,
 )
+from fvgp_jax.inference.sites import PRECISE, approximate, gaussian
+from fvgp_jax.inference.variational import Approximation, approximation, expected_gradient
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, lowered
 from fvgp_jax.model.tiled import Tiled
@@ -45,6 +47,8 @@ from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 
+# What a search leaves the sites to gain: so many nats, or this share of what its step has changed.
+_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, 1e-3
 MEASURED_FROM = 2000  # points; with fewer, even 250 arrays of N × N fit the limit
 
 
@@ -114,7 +118,10 @@ class Objective:
 
     def with_gradient(self, params: Params) -> tuple[Array, Array]:
         """`value`, and its gradient in the flattened params, (P,)."""
-        value, gradient = gradient_of(Tiled(self.model, params), self.data)
+        return self.plus_prior(params, *gradient_of(Tiled(self.model, params), self.data))
+
+    def plus_prior(self, params: Params, value: Array, gradient: Array) -> tuple[Array, Array]:
+        """The objective and its gradient, from those of the likelihood."""
         if self.prior is None:
             return value, gradient
         more, slope = self.prior.with_gradient(params)
@@ -139,9 +146,67 @@ class SharedLoss(Loss):
         return np.asarray(value), gradient * np.isfinite(value)
 
 
+@pytree
+class BoundLoss(Loss):
+    """The loss of a model with a likelihood. An eager call begins at the best sites that it has
+    seen, and refines them only as far as the difference from that best calls for.
+    """
+
+    in_place: bool = field(metadata=STATIC)  # whether its algebra is NumPy's
+    precise: bool = field(default=False, metadata=STATIC)
+
+    @cached_property
+    def best(self) -> list[tuple[float, Approximation]]:
+        return [(-np.inf, Approximation.nothing(self.objective.data))]
+
+    def approximation(self, point: Array, data: Data | None = None) -> Approximation:
+        """At a point; with `data`, for the same rows with another plan."""
+        prior, dtype = prior_at(self, point), point.dtype
+        data = self.objective.data if data is None else data
+        ends = (PRECISE[dtype], 0) if self.precise else (_ROUGH[dtype], _SHARE_LEFT)
+        found = on_host(approximation(prior, data, self.best[0][1], *np.array(ends, dtype)))
+        value = float(found.bound + self.objective.log_prior(prior.params))
+        if value > self.best[0][0]:
+            self.best[0] = value, found
+        return found
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]:
+        if not is_eager():
+            return super().with_gradient(point)
+        point, data = np.asarray(point), self.objective.data
+        prior, found = prior_at(self, point), self.approximation(point)
+        if found.bound == -np.inf:
+            return -found.bound, 0 * point
+        gradient = np.asarray(gradient_of(gaussian(prior), found.regression(data))[1])
+        gradient = gradient + expected_gradient(prior, data, found)
+        value, gradient = self.objective.plus_prior(prior.params, found.bound, gradient)
+        return np.asarray(-value), (-gradient * self.space.slope(point)).astype(point.dtype)
+
+    def at(self, points: Array) -> Array:
+        if not is_eager():
+            return super().at(points)
+        return -np.array(
+            [
+                self.approximation(u).bound + self.objective.log_prior(self.space.params(u))
+                for u in np.asarray(points)
+            ]
+        ).astype(points.dtype)
+
+
+def regression_at(loss: Loss, point: Array) -> tuple[Prior, Data]:
+    """The Gaussian problem at a point: the loss's own, or the regression on its sites."""
+    prior, data = prior_at(loss, point), loss.objective.data
+    if prior.model.likelihood is None:
+        return prior, data
+    warm = isinstance(loss, BoundLoss) and is_eager()
+    found = loss.approximation(point) if warm else approximate(prior, data)
+    return gaussian(prior), found.regression(data)
+
+
 def prior_at(loss: Loss, point: Array) -> Prior:
     """The prior at a point of the loss's space, in the form that its algebra takes in this call."""
-    kind = Tiled if isinstance(loss, EagerLoss) and is_eager() else Prior
+    in_place = isinstance(loss, EagerLoss) or (isinstance(loss, BoundLoss) and loss.in_place)
+    kind = Tiled if in_place and is_eager() else Prior
     return kind(loss.objective.model, loss.space.params(point))
 
 
@@ -190,16 +255,25 @@ def loss_in(
     above = COMPILED_UP_TO if steps is Steps.FEW else LONG_SEARCH_COMPILED_UP_TO
     data = for_solver(model, prepared(model, space.unflatten(space.start), data))
     if not compiled and runs_eagerly(model, len(data.y), data, above=above):
-        return EagerLoss(Objective(model, prior, on_host(data.unlabelled())), space)
+        return in_place(Objective(model, prior, on_host(data.unlabelled())), space)
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM
     rows = replicated(data.unlabelled()) if as_it_is else for_compiled(model, data)
     solver, objective = solver_of(model), Objective(model, prior, placed_like(rows, data))
+    if model.likelihood is not None:
+        return BoundLoss(objective, space, in_place=False)
     if compiled or not (len(data.y) > MEASURED_FROM and is_eager() and on_cpu(data)):
         return _with_room(Loss(objective, space), solver.max_memory)
     # The retries and conditioning will factorise, which compiles while the gradient is traced.
     start = Prior(model, space.params(0 * space.lower))
     with in_background(lowered(state_of, start, objective.data).compile):
         return _with_room(SharedLoss(objective, space), solver.max_memory)
+
+
+def in_place(objective: Objective, space: Space) -> Loss:
+    """The loss whose algebra is NumPy's in an eager call."""
+    if objective.model.likelihood is None:
+        return EagerLoss(objective, space)
+    return BoundLoss(objective, space, in_place=True)
 
 
 def _with_room(loss: Loss, limit: float) -> Loss:

@@ -18,7 +18,7 @@ from fvgp_jax.parameters.ranges import Clues, Parameter, Seeker, is_parameter
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.gaussian import floored_noise
 from fvgp_jax.solvers.prepared import plan_of
-from fvgp_jax.training.objective import prior_at
+from fvgp_jax.training.objective import regression_at
 
 RETRIES = 10
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
@@ -26,6 +26,7 @@ _FAR = 1e3  # the factor from the default start at which a scale's gradient may 
 # A fit may have taken noise for a rough signal if the noise is under this share of the variance of
 # its leave-one-out errors, and that is over this share of the default noise. The retry has more.
 _SMALL_SHARE, _MORE_NOISE = 0.1, 3.0
+_FARTHEST = 3.0  # standard deviations, beyond which the residual of a site says no more
 _PROMISING = 3.0  # nats that a multiple of a period may lose at first, before the rest is refitted
 
 
@@ -151,11 +152,13 @@ class Retries:
 
     def _residuals(self, point: Array) -> Array:
         """What the fit leaves of each value, in units of its noise; followed by zeros."""
-        prior = prior_at(self.loss, point)
-        factor, weights, *_ = state_of(prior, self.loss.objective.data)
+        prior, data = regression_at(self.loss, point)
+        factor, weights, *_ = state_of(prior, data)
         parts = factor.solved_residual(prior, weights), factor.variance, factor.sites
         solved, variance, sites = on_host(parts)
         residuals = solved * floored_noise(variance, sites.finite_noise) ** 0.5
+        if self.loss.objective.model.likelihood is not None:  # a flat site's value is far off
+            residuals = residuals.clip(-_FARTHEST, _FARTHEST)
         return pad_rows(residuals, capacity(len(residuals)))
 
     def _afresh(self, now: Array, usual: Array, residuals: Array) -> Clues:

@@ -1,0 +1,99 @@
+"""Integrals over one normal f, for functions of a single number."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import logsumexp
+
+from fvgp_jax._base.arrays import Array
+
+type Function = Callable[[Array], Array]
+
+_HERMITE = np.polynomial.hermite_e.hermegauss(20)
+_LEGENDRE = np.polynomial.legendre.leggauss(6)
+_FADING = 0.1  # spreads the end of the variance's cost over about half a scale of Student's t
+
+# The ends of panels: around a normal density in its standard deviations, and around a peak in
+# asinh of its widths, which reaches far into a heavy tail.
+_NORMAL_ENDS = np.array([-9, -5, -3, -1.5, 0, 1.5, 3, 5, 9])
+_PEAK_ENDS = np.array([0.75, 1.5, 2.25, 3, 4, 6, 9, 14, 22])
+_MODE_RANGE, _MODE_STEPS = 20.0, 40  # of a bisection in asinh of standard deviations
+
+
+def _at_nodes(function: Function, mean: Array, variance: Array) -> tuple[Array, Array]:
+    """The standard normal nodes, and the function's values there times their weights."""
+    nodes, weights = (part.astype(mean.dtype) for part in _HERMITE)
+    return nodes, weights / weights.sum() * jax.vmap(function)(mean + jnp.sqrt(variance) * nodes)
+
+
+def expected(function: Function, mean: Array, variance: Array) -> Array:
+    """The function's mean, if it is smooth over a standard deviation."""
+    return _at_nodes(function, mean, variance)[1].sum()
+
+
+def expected_without_gain(function: Function, mean: Array, variance: Array) -> Array:
+    """`expected`, but where the function is convex, its value at the mean, which is lower.
+
+    There a wider normal would gain, and so ask for a site of negative precision. The two pieces
+    join smoothly, over a range that the first and third derivatives set, and that is empty for a
+    parabola.
+    """
+    z, terms = _at_nodes(function, mean, variance)
+    at_mean = function(mean)
+    cost = at_mean - terms.sum()
+    squared = _FADING**2 * jnp.abs((z @ terms) * ((z**3 - 3 * z) @ terms))
+    fades = (cost > 0) & (cost**2 < squared)
+    share = jnp.where(fades, cost / jnp.sqrt(jnp.where(fades, squared, 1)), cost > 0)
+    return at_mean - cost * share * (2 - share)
+
+
+def _mode(log_function: Function, mean: Array, std: Array) -> tuple[Array, Array]:
+    """Of the function times the normal density: a mode, and the standard deviation there."""
+
+    def halve(i: Array, t: Array) -> Array:
+        slope = jax.grad(log_function)(mean + std * jnp.sinh(t)) * std - jnp.sinh(t)
+        uphill = jnp.sign(jnp.where(jnp.isnan(slope), -t, slope))  # an overflow is too far out
+        return t + uphill * (_MODE_RANGE * 0.5**i).astype(t.dtype)
+
+    mode = mean + std * jnp.sinh(jax.lax.fori_loop(1, _MODE_STEPS, halve, 0 * mean))
+    curvature = -jax.grad(jax.grad(log_function))(mode)
+    return mode, (jnp.fmax(curvature, 0) + std**-2) ** -0.5
+
+
+def _log_sum(log_function: Function, ends: Array, centre: Array, width: Array) -> Array:
+    """The log of a function's integral by Gauss and Legendre, in t = asinh((f - centre) / width).
+
+    Panels end at the given values of f, and at distances that grow from the centre.
+    """
+    ends, centre, width = jax.lax.stop_gradient((ends, centre, width))
+    nodes, weights, own = (a.astype(ends.dtype) for a in (*_LEGENDRE, _PEAK_ENDS))
+    t = jnp.sort(jnp.hstack([-own, 0, own, jnp.arcsinh((ends - centre) / width)]))
+    half = jnp.diff(t)[:, None] / 2
+    t = (t[:-1, None] + half * (1 + nodes[None])).ravel()
+    weights = (half * weights[None]).ravel() * width * jnp.cosh(t)
+    f = centre + width * jnp.sinh(t)
+    counts = jnp.isfinite(jax.lax.stop_gradient(jax.vmap(log_function)(f))) & (weights > 0)
+    values = jax.vmap(log_function)(jnp.where(counts, f, centre))  # whose slopes are finite too
+    return logsumexp(values, b=weights, where=counts)
+
+
+def log_mean(log_function: Function, mean: Array, std: Array, centre: Array, width: Array) -> Array:
+    """The log of a function's mean, however narrow its peak is, and however far from the mean."""
+    mode, spread = jax.lax.stop_gradient(_mode(log_function, mean, std))
+    steps = _NORMAL_ENDS.astype(mean.dtype)
+    ends = jnp.hstack([mean + std * steps, mode + spread * steps])
+    return _log_sum(
+        lambda f: log_function(f) + jax.scipy.stats.norm.logpdf(f, mean, std), ends, centre, width
+    )
+
+
+def chance_below(log_density: Function, mean: Array, std: Array, centre: Array, width: Array) -> Array:
+    """That f is below a threshold of this density, which has one peak."""
+
+    def log_term(f: Array) -> Array:
+        return log_density(f) + jnp.log(jax.scipy.special.ndtr((f - mean) / std))
+
+    ends = mean + std * _NORMAL_ENDS.astype(mean.dtype)
+    return jnp.minimum(jnp.exp(_log_sum(log_term, ends, centre, width)), 1)
