@@ -98,7 +98,7 @@ def predict_values(
 
 def _values(now: Solved, *rows: Array) -> Values:
     likelihood = as_likelihood(now.prior.model.likelihood or identity)
-    return Values(likelihood, *now.placed((now.prior.params, *rows)))
+    return Values(likelihood, *now.placed((likelihood.own(now.prior.params), *rows)))
 
 
 def known_noise(

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from fvgp_jax._base.arrays import Array, PyTree, namespace, on_host
 from fvgp_jax._base.blocks import map_blocks
@@ -33,9 +32,11 @@ from fvgp_jax.solvers.prepared import plan_of
 _FLATTEST = {np.dtype(np.float64): 1e-5, np.dtype(np.float32): 3e-3}
 _FIRST_NOISE = 0.2  # of the prior variance, so that no outlier is followed before it shows as one
 _MEMORY = 5  # earlier steps that are mixed into the next
+import os
+_MEAN_STEPS, _MEAN_LEFT = int(os.environ.get("MS",8)), float(os.environ.get("ML",0.01))
 _MOST_STEPS, _SHORTEST = 300, 1e-8
 _ROUNDING = 100  # units in the last place, by which each row's term of the bound may be off
-STATS = [0, 0]
+STATS = [0, 0, 0]
 
 
 class Approximation(NamedTuple):
@@ -80,7 +81,8 @@ class Observed(NamedTuple):
 
 def _per_row[T](function: Callable[..., T], prior: Prior, *rows: PyTree) -> T:
     """`function(likelihood, params, *rows)`; for an eager prior, in blocks of a fixed size."""
-    own = partial(function, as_likelihood(prior.model.likelihood), prior.params)
+    likelihood = as_likelihood(prior.model.likelihood)
+    own = partial(function, likelihood, likelihood.own(prior.params))
     if not prior.eager:
         return own(*rows)
     size = for_size(ROW_BLOCKS, max(len(rows[-1]), 2))
@@ -117,30 +119,28 @@ def _first_site(
     return 1 / noise, jnp.where(stays, mean, centre)
 
 
-def _counted(likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array) -> Array:
-    value = _expected(likelihood, params, row, mean, jnp.where(variance > 0, variance, 1))[0]
-    return jnp.sum(value, where=variance > 0)
-
-
 def expected_total(prior: Prior, data: Data, found: Approximation) -> Array:
     """The part of the bound that the likelihood's parameters enter, with f held as it was found."""
-    likelihood, rows = as_likelihood(prior.model.likelihood), Observed.of(data)
-    return _counted(likelihood, prior.params, rows, found.mean, found.variance)
+    counts = found.variance > 0
+    moments = found.mean, jnp.where(counts, found.variance, 1)
+    return jnp.sum(_per_row(_expected, prior, Observed.of(data), *moments)[0], where=counts)
 
 
-def expected_gradient(prior: Prior, data: Data, found: Approximation) -> Array:
+def expected_gradient(prior: Prior, data: Data, found: Approximation) -> Array | float:
     """In an eager call: the gradient of `expected_total` in the flattened params, (P,)."""
-    rows = Observed.of(data), found.mean, found.variance
-    slopes = on_host(_per_row(_expected_gradient, prior, *rows))
-    return slopes.sum(axis=0, where=np.asarray(found.variance)[:, None] > 0)
+    if not jax.tree.leaves(as_likelihood(prior.model.likelihood).own(prior.params)):
+        return 0.0
+    slopes = _per_row(_expected_gradient, prior, Observed.of(data), found.mean, found.variance)
+    own = jax.tree.map(lambda leaf: np.asarray(leaf)[found.variance > 0].sum(axis=0), slopes)
+    whole = jax.tree.map(np.zeros_like, prior.params) | own if type(own) is dict else own
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(whole)])
 
 
 @_rowwise
 def _expected_gradient(
     likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
-) -> Array:
-    expected = partial(likelihood.expected, row.y, mean, variance, row.size)
-    return ravel_pytree(jax.grad(expected)(params))[0]
+) -> Params:
+    return jax.grad(partial(likelihood.expected, row.y, mean, variance, row.size))(params)
 
 
 class _Point(NamedTuple):
@@ -151,6 +151,16 @@ class _Point(NamedTuple):
     found: Approximation
     wanted: Array
     rounding: Array
+
+    @property
+    def units(self) -> Array:
+        """In these, (2, N), half the square of a change is about what it would gain."""
+        variance = self.found.variance
+        return namespace(variance).stack([variance / 2**0.5, variance**0.5])
+
+    @property
+    def scaled(self) -> Array:
+        return self.units * self.wanted
 
 
 class Problem(NamedTuple):
@@ -180,31 +190,57 @@ class Problem(NamedTuple):
 
     def asked(self, mean: Array, variance: Array) -> tuple[Array, Array, Array]:
         """`_expected`, with a precision that is never quite 0."""
+        STATS[2] += 1
         value, precision, slope = _per_row(_expected, self.prior, self.observed, mean, variance)
         share = _FLATTEST[mean.dtype]
         least = share * (slope**2 + share / self.variance)
         return value, namespace(value).maximum(precision, least), slope
 
-    def at(self, precision: Array, slope: Array, mean: Array, solved: Array) -> _Point:
+    def at(self, precision: Array, slope: Array, mean: Array, solved: Array, enough: Any = None) -> _Point:
         """For sites with these slopes at a mean that is the prior's plus K `solved`.
 
         Only the change from there is solved for, so rounding errors shrink with the steps.
         """
         xp, noise = namespace(precision, slope, mean), 1 / precision
-        log_det, more, diagonal = self.smoothed(noise, noise * (slope - solved))
-        counts, limits = diagonal != 0, np.finfo(mean.dtype)
-        mean, solved = xp.where(counts, mean + noise * (slope - solved - more), mean), solved + more
+        log_det, more, diagonal, solve = self.smoothed(noise, noise * (slope - solved))
+        counts, eps = diagonal != 0, np.finfo(mean.dtype).eps
         pinned = 1 - noise * diagonal  # the share of a row's precision that is its own site's
-        variance = xp.clip(noise * pinned, limits.eps**2 * self.variance, self.variance)
-        value, *asked = self.asked(mean, variance)
-        terms = value - (solved * (mean - self.mean) + xp.log(precision) - pinned) / 2
-        bound = xp.sum(terms, where=counts) - log_det / 2
-        wanted = xp.where(counts[None], xp.stack([asked[0] - precision, asked[1] - solved]), 0)
-        bound = xp.where(xp.isfinite(bound + wanted.sum()), bound, -np.inf)
-        sizes = 1 + xp.abs(value) + noise * xp.abs(slope * solved)
-        rounding = _ROUNDING * limits.eps * xp.sum(sizes, where=counts)
-        found = Approximation(precision, solved, mean, xp.where(counts, variance, 0), bound)
-        return _Point(found, wanted, rounding)
+        variance = xp.clip(noise * pinned, eps**2 * self.variance, self.variance)
+        constant = xp.sum(pinned - xp.log(precision), where=counts) / 2 - log_det / 2
+
+        def with_mean(mean: Array, solved: Array) -> _Point:
+            value, *asked = self.asked(mean, variance)
+            bound = constant + xp.sum(value - solved * (mean - self.mean) / 2, where=counts)
+            wanted = xp.where(counts[None], xp.stack([asked[0] - precision, asked[1] - solved]), 0)
+            bound = xp.where(xp.isfinite(bound + wanted.sum()), bound, -np.inf)
+            sizes = 1 + xp.abs(value) + noise * xp.abs(slope * solved)
+            found = Approximation(precision, solved, mean, xp.where(counts, variance, 0), bound)
+            return _Point(found, wanted, _ROUNDING * eps * xp.sum(sizes, where=counts))
+
+        mean = xp.where(counts, mean + noise * (slope - solved - more), mean)
+        point = with_mean(mean, solved + more)
+        return point if solve is None else _with_best_mean(point, with_mean, solve, enough)
+
+
+def _with_best_mean(
+    point: _Point, with_mean: Callable[..., _Point], solve: Callable[[Array], Array], enough: Any
+) -> _Point:
+    """Steps of the mean alone need no new factor, and save two thirds of those that do."""
+    length, noise = 1.0, 1 / point.found.precision
+    for _ in range(_MEAN_STEPS):
+        of_precision, of_slope = (point.scaled**2).sum(axis=1) / 2
+        if not of_slope > max(_MEAN_LEFT * of_precision, enough(point.found.bound) / 2):
+            break
+        slope = point.wanted[1]
+        solved = solve(noise * slope)
+        move = noise * (slope - solved)
+        new = with_mean(point.found.mean + length * move, point.found.slope + length * solved)
+        secant = length * (slope @ move) / ((slope - new.wanted[1]) @ move)
+        if new.found.bound > point.found.bound - point.rounding:
+            point, length = new, float(np.clip(secant, 0.1, 3)) if secant > 0 else 1.0
+        else:
+            length /= 4
+    return point
 
 
 class _Climb(NamedTuple):
@@ -235,27 +271,27 @@ def _shifted(sites: Array, distance: Array) -> Array:
 
 def _step(problem: Problem, tolerance: Callable[[Array], Array], now: _Climb) -> _Climb:
     old, xp = now.best, namespace(now)
-    new = problem.at(*now.trial, old.found.mean, old.found.slope)
+    new = problem.at(*now.trial, old.found.mean, old.found.slope, tolerance)
     if xp is np: STATS[0] += 1
     gain, is_first = new.found.bound - old.found.bound, now.steps == 0
     better, distance = gain > -xp.minimum(new.rounding, old.rounding), new.found.mean - old.found.mean
-    move = now.trial - xp.stack(old.found[:2])
+    move = _shifted(xp.stack(new.found[:2]), -distance) - xp.stack(old.found[:2])
     change = _shifted(new.wanted, -distance) - old.wanted
     remembered = [
         _shifted(xp.concatenate([last[None], earlier[:-1]]), distance)
         for last, earlier in ((move, now.moves), (change, now.changes))
     ]
     moves, changes = select(better & ~is_first, remembered, [0 * now.moves] * 2)
-    length = xp.where(better, xp.minimum(1.5 * now.length, 1), now.length / 3)
+    shorter = xp.where(now.moves.any(), now.length, now.length / 3)  # first try without the mixing
+    length = xp.where(better, xp.minimum(1.5 * now.length, 1), shorter)
     best = select(better | is_first, new, old)
 
-    # In these units, half the square of what is wanted is about what it would gain.
-    units = xp.stack([best.found.variance / 2**0.5, best.found.variance**0.5])
-    wanted, earlier = (units * best.wanted).ravel(), (units[None] * changes).reshape(_MEMORY, -1)
+    wanted, earlier = best.scaled.ravel(), (best.units[None] * changes).reshape(_MEMORY, -1)
     gram = earlier @ earlier.T
     ridge = np.finfo(gram.dtype).eps ** 0.5 * gram.diagonal() + (gram.diagonal() == 0)
     weights = xp.linalg.solve(gram + xp.diag(ridge), earlier @ wanted)
     step = length * best.wanted - xp.tensordot(weights, moves + length * changes, 1)
+    step = xp.where((best.units * step).ravel() @ wanted > 0, step, length * best.wanted)
     precision, slope = xp.stack(best.found[:2]) + step
     least = best.found.precision + xp.minimum(best.wanted[0], 0)
     trial = xp.stack([xp.maximum(precision, least / 2), slope])

@@ -43,6 +43,10 @@ class Likelihood:
     def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         raise NotImplementedError
 
+    def own(self, params: Params) -> Params:
+        """The part of the params that it may read. Compiled code for it then serves any kernel."""
+        return params
+
     def defaults(self, hints: Hints) -> Defaults:
         """Those of its own parameters. The hints' values are what the mean leaves of `latent`."""
         return {}

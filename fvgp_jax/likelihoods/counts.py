@@ -149,7 +149,7 @@ def _log(exposure: Array) -> Array:
 class _NegativeBinomial(_Poisson):
     """y events of the mean μ = `exposure` exp(f) and the variance μ + `dispersion` μ²."""
 
-    name = "negative_binomial"
+    name, reads = "negative_binomial", ("dispersion",)
     expected = Family.expected
 
     def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:

@@ -23,9 +23,19 @@ class Family(Likelihood):
 
     Attributes:
         discrete: Whether its values are whole numbers from 0.
+        reads: The names of its parameters.
     """
 
     discrete: ClassVar[bool] = False
+    reads: ClassVar[tuple[str, ...]] = ()
+
+    def own(self, params: Params) -> Params:
+        for name in self.reads:
+            if not isinstance(params, dict) or isinstance(params.get(name, {}), dict):
+                raise ValueError(f"{self.name} reads the number {name!r}. Add it to params.")
+            if np.size(params[name]) != 1:
+                raise ValueError(f"{name} has shape {np.shape(params[name])}. Pass one number.")
+        return {name: params[name].reshape(()) for name in self.reads}
 
     def __call__(self, y: Array, f: Array, params: Params = None, **sizes: Array) -> Array:
         """log p(y | f), elementwise."""

@@ -19,7 +19,7 @@ _BULK = 0.15  # the share of values at each end that may be outliers without mov
 class _StudentT(Family):
     """y = f + `scale` t, where t follows Student's distribution with `degrees_of_freedom`."""
 
-    name = "student_t"
+    name, reads = "student_t", ("scale", "degrees_of_freedom")
 
     def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return jax.scipy.stats.t.logpdf(y, params["degrees_of_freedom"], f, params["scale"])

@@ -208,6 +208,8 @@ def eager_smoother(prior: Tiled, layout: Layout, subset: Subset, sites: Sites) -
     cross = partial(prior.cross, points=own.points, width=len(own.points))
     basis, variance = Basis.of(*cross(own.points), own.noise, free=layout.free is not None), 0 * sites.finite_noise + 1
 
+    is_kept = len(variance) * len(own.noise) <= SMOOTHER_KEPT
+
     @chunks.remembering(len(own.noise), SMOOTHER_KEPT)
     def seen(places: Array, real: Array) -> tuple[Array, Array, Array]:
         """A chunk's rows that count, their A, and the variance that it lacks."""
@@ -220,26 +222,37 @@ def eager_smoother(prior: Tiled, layout: Layout, subset: Subset, sites: Sites) -
         return rows, white, variance[rows] - np.einsum("ij,ij->i", white, white)
 
     def smoothed(noise: Array, residual: Array) -> Smoothed:
-        precision, solved, diagonal = 1 / (sites.noise + noise), 0 * noise, 0 * noise
+        precision, diagonal = 1 / (sites.noise + noise), 0 * noise
 
-        def first_pass(*chunk: Array) -> tuple[Array, Array, Array]:
+        def first_pass(*chunk: Array) -> tuple[Array, Array]:
             rows, white, lost = seen(*chunk)
             logs = precision[rows] @ lost - np.log(precision[rows]).sum()
-            return gram_of(white, precision[rows]), (precision[rows] * residual[rows]) @ white, logs
-
-        gram, projected, logs = chunks.summed(first_pass, subset.size)
-        root = inverse(cholesky(gram + np.eye(len(gram), dtype=gram.dtype)))
-        mean = root @ (projected @ root)
+            return gram_of(white, precision[rows]), logs
 
         def second_pass(*chunk: Array) -> None:
             rows, white, lost = seen(*chunk)
-            solved[rows] = precision[rows] * (residual[rows] - white @ mean)
             lapack.multiply(np.asarray(root), white := np.array(white, order="F"))
             left = lost + np.einsum("ij,ij->i", white, white)
             diagonal[rows] = precision[rows] * (1 - precision[rows] * left)
 
+        def solve(vector: Array) -> Array:
+            def projected(*chunk: Array) -> Array:
+                rows, white, _ = seen(*chunk)
+                return (precision[rows] * vector[rows]) @ white
+
+            def errors(*chunk: Array) -> None:
+                rows, white, _ = seen(*chunk)
+                solved[rows] = precision[rows] * (vector[rows] - white @ mean)
+
+            mean, solved = root @ (chunks.summed(projected, subset.size) @ root), 0 * noise
+            chunks.summed(errors, subset.size)
+            return solved
+
+        gram, logs = chunks.summed(first_pass, subset.size)
+        root = inverse(cholesky(gram + np.eye(len(gram), dtype=gram.dtype)))
         chunks.summed(second_pass, subset.size)
-        return Smoothed(logs - 2 * np.log(root.diagonal()).sum(), solved, diagonal)
+        log_det = logs - 2 * np.log(root.diagonal()).sum()
+        return Smoothed(log_det, solve(residual), diagonal, solve if is_kept else None)
 
     chunks.summed(lambda *chunk: len(seen(*chunk)), subset.size)  # which fills in the variance
     return Smoother(variance, smoothed)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.linalg import blas
 
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.limits import MAX_POINTS, MAX_POINTS_IN_PLACE, gradient_memory
@@ -14,6 +15,7 @@ from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import closed_form, lapack
 from fvgp_jax.solvers.cholesky import Cholesky, factorized_in_place, with_noise
 from fvgp_jax.solvers.gaussian import pull_diagonal, white_log_density
+from fvgp_jax.solvers.inducing import Inducing
 from fvgp_jax.solvers.protocol import Sites, Solver, SystemOf
 from fvgp_jax.solvers.smoothing import Smoothed, Smoother
 from fvgp_jax.solvers.strips import System
@@ -53,6 +55,10 @@ class Exact(Solver):
                 f"solver=Exact(max_points={size})."
             )
 
+    def coarser(self, size: int) -> Solver | None:
+        import os
+        return Inducing(int(os.environ.get("M", 120)), steps=0) if size >= int(os.environ.get("FROM", 600)) else None
+
     def factor(self, prior: Prior, plan: Any, sites: Sites) -> Cholesky:
         return Cholesky.of(prior, sites)
 
@@ -70,15 +76,20 @@ class Exact(Solver):
         covariance = prior.upper_triangle(sites.points)
         matrix, variance = np.empty_like(covariance), covariance.diagonal()
 
+        def solve(vector: Array) -> Array:
+            """The matrix holds U⁻¹."""
+            trmv = blas.get_blas_funcs("trmv", [matrix])
+            return trmv(matrix.T, trmv(matrix.T, vector * sites.valid, lower=1), lower=1, trans=1)
+
         def smoothed(noise: Array, residual: Array) -> Smoothed:
             np.copyto(matrix, covariance)
             noisy = Sites(sites.points, sites.noise + noise)
             with threads_for(len(matrix) ** 3 / 6):
                 lapack.factorize(np.asarray(with_noise(matrix, noisy)))
-                factor = Cholesky(noisy, matrix, variance)
-                log_det, solved = factor.log_det(prior), factor.solve(prior, residual)
+                log_det = 2 * np.log(matrix.diagonal()).sum()
                 lapack.invert(matrix)
-            return Smoothed(log_det, solved, np.einsum("ij,ij->i", matrix, matrix) * sites.valid)
+            diagonal = np.einsum("ij,ij->i", matrix, matrix) * sites.valid
+            return Smoothed(log_det, solve(residual), diagonal, solve)
 
         return Smoother(variance, smoothed)
 

@@ -290,6 +290,10 @@ class Solver(abc.ABC):
         """For so many points, a closer approximation to check this one against, if there is any."""
         return None
 
+    def coarser(self, size: int) -> Solver | None:
+        """For so many points that each say little, a cheaper solver for a first search, if any."""
+        return None
+
     def resolves(self, prior: Prior, plan: Any, x: Array, valid: Array) -> bool:
         """Whether it can hold detail as fine as this prior's: else no retry starts from there."""
         return True

@@ -13,11 +13,13 @@ class Smoothed(NamedTuple):
     """log det C, C⁻¹ residual and the diagonal of C⁻¹. Both are 0 in rows that do not count.
 
     In a lower bound, the first includes the trace, and the last is its derivative in the noise.
+    Where that is cheap, `solve` multiplies other vectors by C⁻¹, until the smoother's next call.
     """
 
     log_det: Array
     solved: Array
     inverse_diagonal: Array
+    solve: Callable[[Array], Array] | None = None
 
 
 class Smoother(NamedTuple):

@@ -28,7 +28,7 @@ from fvgp_jax.training.objective import Fit, loss_of, result
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 from fvgp_jax.training.retries import RETRIES, Retries
 from fvgp_jax.training.settling import settle
-from fvgp_jax.training.warm_start import warm_start
+from fvgp_jax.training.warm_start import coarse_start, warm_start
 
 
 def fit(
@@ -82,6 +82,7 @@ def fit(
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
     again = Retries.of(parameters, loss, retries)
     warm = with_inputs_learned(warm_start(loss, data, own, max_steps, again), max_steps)
+    warm = coarse_start(warm, data, max_steps)
     loss, rows = warm.loss, warm.loss.objective.data
 
     def search(problem: Retries, rule: Optimizer, points: Array) -> Outcome:

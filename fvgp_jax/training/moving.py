@@ -17,7 +17,8 @@ from fvgp_jax.optimize.search import Limits, running
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Movable
-from fvgp_jax.training.objective import prior_at
+from fvgp_jax.training.bound_loss import BoundLoss
+from fvgp_jax.training.objective import prior_at, regression_at
 from fvgp_jax.training.warm_start import WarmStart
 
 # The search ends when so many losses lie within so many nats a row, which is about the share by
@@ -32,9 +33,8 @@ class _Joint(NamedTuple):
     It is estimated from a sample of the rows, each of which stands for `weight` of them.
     """
 
-    loss: Loss
+    loss: Loss  # of the sample
     movable: Movable
-    sample: Data
     weight: float
 
     def split(self, point: Array) -> tuple[Array, Array]:
@@ -45,8 +45,12 @@ class _Joint(NamedTuple):
 
     def with_gradient(self, point: Array) -> tuple[Array, Array]:
         own, inputs = self.split(point)
-        prior = prior_at(self.loss, own)
-        found = on_host(gradients_with(prior, self.sample, inputs))
+        prior, sample = prior_at(self.loss, own), self.loss.objective.data
+        if isinstance(self.loss, BoundLoss):
+            planned = Prepared.of(sample, solver_of(prior.model).plan_with(inputs, len(sample.y)))
+            found = self.loss.gradients(gradients_with, prior, planned, inputs)
+        else:
+            found = on_host(gradients_with(prior, sample, inputs))
         value, gradient, d_inputs = (self.weight * part for part in found)
         more, slope = on_host(self.loss.objective.prior.with_gradient(prior.params))
         slopes = (gradient + slope) * self.loss.space.slope(own), d_inputs * self.movable.spacing
@@ -68,13 +72,16 @@ def with_inputs_learned(warm: WarmStart, max_steps: int) -> WarmStart:
     if not (isinstance(rule, LBFGS) and warm.steps > 0 and steps_left > 0):
         return warm
     loss, rows = warm.loss, warm.loss.objective.data
-    prior, data = prior_at(loss, warm.point), on_host(rows.plain()).filled()
-    solver, sites = solver_of(prior.model), on_host(system_of(prior, data)[0])
+    if plan_of(rows) is None:
+        return warm
+    data, solver = on_host(rows.plain()).filled(), solver_of(loss.objective.model)
+    prior, regression = regression_at(loss, warm.point)
+    sites = on_host(system_of(prior, on_host(regression.plain()).filled())[0])
     movable = solver.movable(prior, on_host(plan_of(rows)), data.x, sites, _WORTHWHILE)
     if movable is None:
         return warm
     sample, count = take(data, movable.rows), int(data.valid.sum())
-    joint = _Joint(loss, movable, sample, count / int(sample.valid.sum()))
+    joint = _Joint(loss.with_data(sample), movable, count / int(sample.valid.sum()))
     limits, zeros = joint.limits(data.x, min(movable.steps, steps_left)), 0 * movable.start.ravel()
     rule = rule.extended(len(warm.point), zeros + _INVERSE_CURVATURE)
     search, losses = rule.start(np.append(warm.point, zeros)), [np.inf] * _PATIENCE

@@ -32,8 +32,7 @@ from fvgp_jax.inference.problem import (
     prepared,
     runs_eagerly,
 )
-from fvgp_jax.inference.sites import PRECISE, approximate, gaussian
-from fvgp_jax.inference.variational import Approximation, approximation, expected_gradient
+from fvgp_jax.inference.sites import approximate, gaussian
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, lowered
 from fvgp_jax.model.tiled import Tiled
@@ -44,11 +43,10 @@ from fvgp_jax.parameters.ranges import Bounds
 from fvgp_jax.parameters.trees import Params
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
+from fvgp_jax.training.bound_loss import BoundLoss
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 
-# What a search leaves the sites to gain: so many nats, or this share of what its step has changed.
-_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, 1e-3
 MEASURED_FROM = 2000  # points; with fewer, even 250 arrays of N × N fit the limit
 
 
@@ -146,60 +144,13 @@ class SharedLoss(Loss):
         return np.asarray(value), gradient * np.isfinite(value)
 
 
-@pytree
-class BoundLoss(Loss):
-    """The loss of a model with a likelihood. An eager call begins at the best sites that it has
-    seen, and refines them only as far as the difference from that best calls for.
-    """
-
-    in_place: bool = field(metadata=STATIC)  # whether its algebra is NumPy's
-    precise: bool = field(default=False, metadata=STATIC)
-
-    @cached_property
-    def best(self) -> list[tuple[float, Approximation]]:
-        return [(-np.inf, Approximation.nothing(self.objective.data))]
-
-    def approximation(self, point: Array, data: Data | None = None) -> Approximation:
-        """At a point; with `data`, for the same rows with another plan."""
-        prior, dtype = prior_at(self, point), point.dtype
-        data = self.objective.data if data is None else data
-        ends = (PRECISE[dtype], 0) if self.precise else (_ROUGH[dtype], _SHARE_LEFT)
-        found = on_host(approximation(prior, data, self.best[0][1], *np.array(ends, dtype)))
-        value = float(found.bound + self.objective.log_prior(prior.params))
-        if value > self.best[0][0]:
-            self.best[0] = value, found
-        return found
-
-    def with_gradient(self, point: Array) -> tuple[Array, Array]:
-        if not is_eager():
-            return super().with_gradient(point)
-        point, data = np.asarray(point), self.objective.data
-        prior, found = prior_at(self, point), self.approximation(point)
-        if found.bound == -np.inf:
-            return -found.bound, 0 * point
-        gradient = np.asarray(gradient_of(gaussian(prior), found.regression(data))[1])
-        gradient = gradient + expected_gradient(prior, data, found)
-        value, gradient = self.objective.plus_prior(prior.params, found.bound, gradient)
-        return np.asarray(-value), (-gradient * self.space.slope(point)).astype(point.dtype)
-
-    def at(self, points: Array) -> Array:
-        if not is_eager():
-            return super().at(points)
-        return -np.array(
-            [
-                self.approximation(u).bound + self.objective.log_prior(self.space.params(u))
-                for u in np.asarray(points)
-            ]
-        ).astype(points.dtype)
-
-
 def regression_at(loss: Loss, point: Array) -> tuple[Prior, Data]:
     """The Gaussian problem at a point: the loss's own, or the regression on its sites."""
     prior, data = prior_at(loss, point), loss.objective.data
     if prior.model.likelihood is None:
         return prior, data
     warm = isinstance(loss, BoundLoss) and is_eager()
-    found = loss.approximation(point) if warm else approximate(prior, data)
+    found = loss.approximation(prior, data) if warm else approximate(prior, data)
     return gaussian(prior), found.regression(data)
 
 

@@ -26,7 +26,6 @@ _FAR = 1e3  # the factor from the default start at which a scale's gradient may 
 # A fit may have taken noise for a rough signal if the noise is under this share of the variance of
 # its leave-one-out errors, and that is over this share of the default noise. The retry has more.
 _SMALL_SHARE, _MORE_NOISE = 0.1, 3.0
-_FARTHEST = 3.0  # standard deviations, beyond which the residual of a site says no more
 _PROMISING = 3.0  # nats that a multiple of a period may lose at first, before the rest is refitted
 
 
@@ -156,9 +155,9 @@ class Retries:
         factor, weights, *_ = state_of(prior, data)
         parts = factor.solved_residual(prior, weights), factor.variance, factor.sites
         solved, variance, sites = on_host(parts)
-        residuals = solved * floored_noise(variance, sites.finite_noise) ** 0.5
-        if self.loss.objective.model.likelihood is not None:  # a flat site's value is far off
-            residuals = residuals.clip(-_FARTHEST, _FARTHEST)
+        noise = floored_noise(variance, sites.finite_noise)
+        has_sites = self.loss.objective.model.likelihood is not None
+        residuals = _evened(solved, noise, sites.valid) if has_sites else solved * noise**0.5
         return pad_rows(residuals, capacity(len(residuals)))
 
     def _afresh(self, now: Array, usual: Array, residuals: Array) -> Clues:
@@ -202,6 +201,17 @@ class Retries:
         """A cycle keeps its detail if its length scale moves against its period."""
         beside = self._per_entry("is_length") * (self._per_entry("term") == self.roles[i].term)
         return (float(factor) ** (self._leaf(i) - beside)).astype(self.usual.dtype)
+
+
+def _evened(solved: Array, noise: Array, valid: Array) -> Array:
+    """Residuals of sites, (N,), with random ones mixed in as far as a site is flatter than most.
+
+    In units of a flat site's own noise they would be skewed, and pass for a pattern.
+    """
+    xp, white = namespace(solved), np.random.default_rng(0).normal(size=len(noise))
+    precision = valid / xp.where(valid, noise, 1)
+    level = xp.maximum(precision, precision @ precision / precision.sum())
+    return valid * (solved + (level - precision) ** 0.5 * white.astype(noise.dtype)) / level**0.5
 
 
 def _usual(parameter: Parameter) -> Array | float:

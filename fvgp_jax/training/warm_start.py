@@ -18,7 +18,7 @@ from fvgp_jax.optimize.search import Limits, Optimizer, run
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import Learned, Prepared, plan_of
 from fvgp_jax.solvers.protocol import Plan
-from fvgp_jax.training.objective import Fit
+from fvgp_jax.training.objective import Fit, Steps, loss_in
 from fvgp_jax.training.retries import Retries
 
 _REFRESHES, _STEPS = 3, 100  # the most searches, and steps in each
@@ -99,6 +99,22 @@ def warm_start(
         if not has_moved:
             break
     return warm
+
+
+def coarse_start(warm: WarmStart, data: Data, max_steps: int) -> WarmStart:
+    """With a likelihood and L-BFGS, first search with the `coarser` solver, if there is one.
+
+    Each evaluation takes several factorisations, and noisy sites hide what a low rank leaves out.
+    """
+    loss, model = warm.loss, warm.loss.objective.model
+    solver = solver_of(model).coarser(len(data.y))
+    if not (solver and model.likelihood and isinstance(warm.optimizer, LBFGS) and is_eager()):
+        return warm
+    coarse = replace(model, solver=solver)
+    found = warm_start(
+        loss_in(loss.space, coarse, data, loss.objective.prior, Steps.FEW), data, None, max_steps
+    )
+    return warm._replace(optimizer=found.optimizer, point=found.point, steps=found.steps)
 
 
 def with_plan(loss: Loss, plan: Plan) -> Loss:

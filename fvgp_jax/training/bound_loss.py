@@ -1,0 +1,76 @@
+"""`BoundLoss`: the loss of a model with a likelihood, which remembers its sites between calls."""
+
+from collections.abc import Callable
+from dataclasses import field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fvgp_jax._base.arrays import Array, is_eager, on_host
+from fvgp_jax._base.pytrees import STATIC, pytree
+from fvgp_jax.data.data import Data
+from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.inference.sites import PRECISE, gaussian
+from fvgp_jax.inference.variational import Approximation, approximation, expected_gradient
+from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
+from fvgp_jax.optimize.loss import Loss
+
+# What a search leaves the sites to gain: so many nats, or this share of what its step has changed.
+_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, float(__import__("os").environ.get("SH",1e-3))
+
+
+@pytree
+class BoundLoss(Loss):
+    """An eager call begins at the best sites so far, and refines them only as far as its difference
+    from that best calls for. Under a transform it is a plain `Loss`.
+
+    Attributes:
+        in_place: Whether its algebra is NumPy's.
+        precise: Whether the sites are always refined in full, as differences of gradients need.
+    """
+
+    in_place: bool = field(metadata=STATIC)
+    precise: bool = field(default=False, metadata=STATIC)
+
+    @cached_property
+    def _best(self) -> list[tuple[float, Approximation]]:
+        return [(-np.inf, Approximation.nothing(self.objective.data))]
+
+    def _prior(self, point: Array) -> Prior:
+        return (Tiled if self.in_place else Prior)(self.objective.model, self.space.params(point))
+
+    def approximation(self, prior: Prior, data: Data) -> Approximation:
+        """For the loss's rows, which may come with another plan."""
+        dtype = data.y.dtype
+        ends = (PRECISE[dtype], 0) if self.precise else (_ROUGH[dtype], _SHARE_LEFT)
+        found = on_host(approximation(prior, data, self._best[0][1], *np.array(ends, dtype)))
+        value = float(found.bound + self.objective.log_prior(prior.params))
+        if value > self._best[0][0]:
+            self._best[0] = value, found
+        return found
+
+    def gradients(self, of: Callable[..., Any], prior: Prior, data: Data, *more: Array) -> Any:
+        """The bound and its gradients, from a function like `gradient_of` for Gaussian noise."""
+        found = self.approximation(prior, data)
+        _, gradient, *others = on_host(of(gaussian(prior), found.regression(data), *more))
+        gradient = gradient + expected_gradient(prior, data, found)
+        return found.bound, np.where(found.bound > -np.inf, gradient, 0), *others
+
+    def with_gradient(self, point: Array) -> tuple[Array, Array]:
+        if not is_eager():
+            return super().with_gradient(point)
+        prior = self._prior(point := np.asarray(point))
+        with np.errstate(all="ignore"):
+            found = self.gradients(gradient_of, prior, self.objective.data)
+            value, gradient = self.objective.plus_prior(prior.params, *found)
+        return np.asarray(-value), (-gradient * self.space.slope(point)).astype(point.dtype)
+
+    def at(self, points: Array) -> Array:
+        if not is_eager():
+            return super().at(points)
+        data, log_prior = self.objective.data, self.objective.log_prior
+        priors = map(self._prior, np.asarray(points))
+        values = [self.approximation(p, data).bound + log_prior(p.params) for p in priors]
+        return -np.array(values, points.dtype)
