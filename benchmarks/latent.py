@@ -54,7 +54,11 @@ def gpboost(kind, x, y, x_new, points):
     """In one dimension the points' own order and a Cholesky factor are its fastest settings."""
     import gpboost
 
-    series = {"vecchia_ordering": "none", "matrix_inversion_method": "cholesky", "num_neighbors": 10}
+    series = {
+        "vecchia_ordering": "none",
+        "matrix_inversion_method": "cholesky",
+        "num_neighbors": 10,
+    }
     order = np.argsort(x[:, 0])
     model = gpboost.GPModel(
         gp_coords=x[order],

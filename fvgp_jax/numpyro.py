@@ -75,7 +75,9 @@ class GaussianProcess(Distribution):
         if any(leaf.shape[: len(batch)] != tuple(batch) for leaf in jax.tree.leaves(params)):
             raise ValueError(f"x is a batch of {batch[0]}, so each leaf of params needs that axis.")
         first = (0,) * len(batch)
-        model = check_problem(model, take(layout, first), compiled=True)
+        model = check_problem(model, take(layout, first), compiled=True).require_gaussian(
+            "GaussianProcess"
+        )
         layout = layout if batch else prepared(model, params, layout)
         self.model, (self.params, self.layout) = (
             model,
@@ -154,7 +156,7 @@ def latent_gp(
     are recorded as `name`. Any noise of the model is part of them, so `noise=None` is usual.
     """
     layout = _as_layout(x, noise_variance)
-    model = check_problem(model, layout, compiled=True)
+    model = check_problem(model, layout, compiled=True).require_gaussian("latent_gp")
     white = numpyro.sample(f"{name}_white", Normal().expand(layout.y.shape).to_event(1))
     values = _coloured(model, read_params(model, params, layout), layout, white)
     return numpyro.deterministic(name, values)

@@ -24,7 +24,15 @@ from fvgp_jax.data.inputs import (
 )
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.data.tables import Table, Text, is_table, read
-from fvgp_jax.inference import Posterior, Values, condition, covariance, predict, predict_values, sample
+from fvgp_jax.inference import (
+    Posterior,
+    Values,
+    condition,
+    covariance,
+    predict,
+    predict_values,
+    sample,
+)
 from fvgp_jax.likelihoods import bernoulli, student_t
 from fvgp_jax.mixture import Mixture, Stations, fit_mixture, predict_mixture
 from fvgp_jax.model.model import Model
@@ -34,11 +42,15 @@ from fvgp_jax.training import fit
 class _OnTables(BaseEstimator):
     """Reads tables as the rest of the package does, and checks them as scikit-learn expects."""
 
-    def _training(self, X: Any, y: Any, y_numeric: bool = True, multi_output: bool = False) -> tuple[Table, np.ndarray]:
+    def _training(
+        self, X: Any, y: Any, y_numeric: bool = True, multi_output: bool = False
+    ) -> tuple[Table, np.ndarray]:
         require_same_order(X=X, y=y)
         X, schema = _numbers(X, "X", Text.LEVELS)
         y = _numbers(y, "y")[0] if y_numeric and y is not None else y
-        X, y = check_X_y(X, y, y_numeric=y_numeric, multi_output=multi_output, dtype=np.float64, estimator=self)
+        X, y = check_X_y(
+            X, y, y_numeric=y_numeric, multi_output=multi_output, dtype=np.float64, estimator=self
+        )
         return Table(X, schema), y
 
     def _remember(self, X: Table) -> None:
@@ -76,7 +88,9 @@ class _GP(_OnTables):
         self.fixed, self.priors, self.starts = fixed, priors, starts
 
     def _fit(self, model: Model, X: Table, targets: np.ndarray) -> Self:
-        options = {name: getattr(self, name) for name in ("params", "bounds", "fixed", "priors", "starts")}
+        options = {
+            name: getattr(self, name) for name in ("params", "bounds", "fixed", "priors", "starts")
+        }
         with jax.enable_x64(True):
             sets = [Data(X.values, y).unchecked(schema=X.schema) for y in targets.T]
             fits = [jax.device_get(fit(model, data, **options)) for data in sets]

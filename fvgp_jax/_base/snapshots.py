@@ -29,14 +29,14 @@ def is_built_in(piece: Any) -> bool:
     return piece is None or all(name.startswith("fvgp_jax.") for name in (module, written_in))
 
 
-def snapshot(function: Any, *args: PyTree) -> Any:
-    """A `Snapshot` of `function(*inputs, params)`, given inputs of one row each.
+def snapshot(function: Any, *args: PyTree, **named: PyTree) -> Any:
+    """A `Snapshot` of `function(*inputs, params, **named)`, given inputs of one row or one number.
 
     A built-in function needs none, and one that cannot take single rows can have none.
     """
     if is_built_in(function):
         return function
-    example = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), args)
+    example = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), (args, named))
     try:
         return Snapshot.of(function, example)
     except Exception:  # a real fault recurs, with its message, when the function is used
@@ -58,9 +58,9 @@ class Snapshot:
     @full_precision
     def of(function: Callable[..., Array], example: tuple[PyTree, ...]) -> Snapshot:
         # A new lambda, because JAX would answer for the function itself from its cache.
-        traced = jax.make_jaxpr(lambda *args: jax.numpy.asarray(_uncached(function)(*args)))(
-            *example
-        )
+        traced = jax.make_jaxpr(
+            lambda args, named: jax.numpy.asarray(_uncached(function)(*args, **named))
+        )(*example)
         digest = hashlib.blake2b()
         _describe(traced, digest.update)
         constants = [c if isinstance(c, jax.Array) else np.array(c) for c in traced.consts]
@@ -73,16 +73,16 @@ class Snapshot:
         """The function's own, if it has any."""
         return self.function.defaults  # type: ignore[attr-defined]
 
-    def __call__(self, *args: PyTree) -> Array:
-        if snapshot(self.function, *self.example) == self:
-            return _uncached(self.function)(*args)  # on whole inputs, which is faster
+    def __call__(self, *args: PyTree, **named: PyTree) -> Array:
+        if snapshot(self.function, *self.example[0], **self.example[1]) == self:
+            return _uncached(self.function)(*args, **named)  # on whole inputs, which is faster
         *inputs, params = args
 
         def on_rows(*rows: Array) -> Array:
-            leaves = jax.tree.leaves((rows, params))
+            leaves = jax.tree.leaves((rows, params, named))
             return jax.core.eval_jaxpr(self.program, self.constants, *leaves)[0]
 
-        return _row_by_row(on_rows, inputs)
+        return _row_by_row(on_rows, inputs) if inputs and inputs[0].ndim else on_rows(*inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         made_with = jax.__version__, jax.enable_x64.value

@@ -116,6 +116,10 @@ INDUCING_KEPT = 2**24
 # The same for the many passes of a likelihood's iteration (1 GB), which then take a third as long.
 SMOOTHER_KEPT = 2**27
 
+# With a likelihood, an exact fit of so many rows first searches with so many inducing points. That
+# halves its exact evaluations, which for fewer rows would not repay compiling the other solver.
+COARSE_FROM, COARSE_POINTS = 1200, 280
+
 # Matrix entries in one device's chunk of `fit_many`: about a second, so that progress shows and
 # Ctrl-C works. Above so many members there are two chunks at least, for a second core.
 CHUNK_ENTRIES, ONE_CHUNK_UP_TO = 2**21, 64

@@ -5,6 +5,8 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax.data.data import Data
+from fvgp_jax.data.inputs import refuse_rows
+from fvgp_jax.likelihoods.base import as_likelihood
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.trees import Params, require_finite_params
@@ -18,9 +20,28 @@ def require_factorized(usable: Array, model: Model, params: Params, data: Data) 
         return
     require_finite_params(params)
     require_sound(model, params, data.filled().x)
+    if model.likelihood is not None:
+        _explain_sites(model, params, on_host(data.plain()).filled())
     raise np.linalg.LinAlgError(
         f"The covariance matrix is not positive definite at params = {_show(params)}. Add noise, "
         "or test a kernel of your own with kernels.check_kernel."
+    )
+
+
+def _explain_sites(model: Model, params: Params, data: Data) -> None:
+    likelihood = as_likelihood(model.likelihood)
+    own = likelihood.own(params)
+
+    def at_peak(y: Array, size: Array) -> Array:
+        return likelihood.log_prob(y, likelihood.peak(y, size, own).centre, size, own)
+
+    shown = _show(params).replace("{", "{{").replace("}", "}}")
+    message = f"The model's likelihood is NaN or infinite for y in {{row}}, at params = {shown}."
+    refuse_rows(~np.isfinite(jax.vmap(at_peak)(data.y, data.size)), data.valid, message)
+    raise np.linalg.LinAlgError(
+        f"No normal approximation to the posterior was found at params = {_show(params)}. A "
+        "likelihood of your own must be finite and smooth for every f, so put its link inside it. "
+        "Test a kernel of your own with kernels.check_kernel."
     )
 
 

@@ -128,6 +128,7 @@ def information_gain(post: Posterior, x_new: Any, *, noise_variance: Any = 0.0) 
     The measurements have the model's noise plus `noise_variance`, (M,) or one number.
     """
     now = solved(post)
+    now.prior.model.require_gaussian("information_gain")
     x, shape = now.queries(x_new)
     known = known_noise(noise_variance, x_new, x, shape, now.data)
     noise = known + now.prior.noise(on_host(x))

@@ -19,8 +19,7 @@ from fvgp_jax.inference.problem import (
     read_params,
     system_of,
 )
-from fvgp_jax.inference.sites import gaussian, with_bound_of
-from fvgp_jax.inference.variational import Approximation, expected_total
+from fvgp_jax.inference.variational import lower_bound
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager
 from fvgp_jax.model.tiled import Tiled
@@ -55,12 +54,7 @@ def log_likelihood_of(prior: Prior, data: Data) -> Array:
     """`log_likelihood` without conversion, padding or checks."""
     if prior.model.likelihood is None:
         return _log_density(prior, data)
-
-    def surrogate(found: Approximation) -> Array:
-        regression = _log_density(gaussian(prior), found.regression(data))
-        return regression + expected_total(prior, data, found)
-
-    return with_bound_of(surrogate, prior, data)
+    return lower_bound(_log_density, prior, data)
 
 
 @compiled_unless_eager

@@ -34,8 +34,8 @@ from fvgp_jax.inference.problem import (
     runs_eagerly,
     system_of,
 )
-from fvgp_jax.inference.sites import approximate, gaussian
-from fvgp_jax.inference.variational import Approximation
+from fvgp_jax.inference.sites import Approximation, gaussian
+from fvgp_jax.inference.variational import approximate
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, compiled_unless_eager, is_rowwise
 from fvgp_jax.model.tiled import Tiled

@@ -53,7 +53,7 @@ def _require_suitable(model: Model, data: Data) -> None:
         return
     if not solver_of(model).takes_sites:
         raise ValueError(
-            f"{model.solver} is not accurate with a likelihood, whose observations each say little. "
+            f"{model.solver} is not accurate with a likelihood, where each row says little. "
             "Use solver=Inducing(500), or for one input StateSpace()."
         )
     if not is_traced(data):

@@ -1,113 +1,139 @@
-"""The `Approximation` of a non-Gaussian posterior, and its bound, with their derivatives.
+"""Gaussian sites: one for each row, which stands in for its likelihood.
 
-None passes through the iterations. At the optimum the bound has no slope in the sites, so its
-gradient is that of the regression on them. The sites' own follow from the implicit function theorem.
+The prior times the sites is the posterior of a regression on made-up values with made-up noise,
+which every solver can do. Here is what the likelihood says of each row.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.sparse.linalg import gmres
 
-from fvgp_jax._base.arrays import Array, PyTree, is_eager
-from fvgp_jax._base.closures import hoist
-from fvgp_jax._base.precision import full_precision
+from fvgp_jax._base.arrays import Array, PyTree, namespace
+from fvgp_jax._base.blocks import map_blocks
+from fvgp_jax._base.padding import pad_rows
+from fvgp_jax._base.precision import jit
+from fvgp_jax._base.tuning import ROW_BLOCKS, for_size
 from fvgp_jax.data.data import Data
-from fvgp_jax.inference.variational import Approximation, Problem, approximation
+from fvgp_jax.likelihoods.base import Likelihood, as_likelihood
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.parameters.trees import Params
 
-# What may be left to gain, in nats. The sites, and so a gradient, are off by about its root.
-PRECISE = {np.dtype(np.float64): 1e-13, np.dtype(np.float32): 1e-5}
-_KRYLOV, _RESTARTS = 30, 10
+_FIRST_NOISE = 0.2  # of the prior variance, so that no outlier is followed before it shows as one
+
+
+class Approximation(NamedTuple):
+    """A normal distribution that stands for the posterior of f.
+
+    Attributes:
+        precision, slope: Of each site, (N,); the second is that of its log, at the mean.
+        mean, variance: Of f, (N,). The variance is 0 in rows that do not count.
+        bound: The lower bound on the log marginal likelihood; -inf on failure.
+    """
+
+    precision: Array
+    slope: Array
+    mean: Array
+    variance: Array
+    bound: Array
+
+    @staticmethod
+    def nothing(data: Data) -> Approximation:
+        """A start that knows nothing."""
+        zeros = np.zeros(data.y.shape, data.y.dtype)
+        return Approximation(zeros, zeros, zeros, zeros, np.full((), -np.inf, zeros.dtype))
+
+    def padded(self, size: int) -> Approximation:
+        rows = (pad_rows(part, size, repeat=True) for part in self[:-1])
+        return Approximation._make((*rows, self.bound))
+
+    def regression(self, data: Data) -> Data:
+        """The data whose Gaussian posterior this is."""
+        noise = 1 / self.precision
+        y, noise = self.mean + noise * self.slope, noise + data.noise_variance
+        return data.unchecked(y=y, noise_variance=noise, trials=None, exposure=None)
 
 
 def gaussian(prior: Prior) -> Prior:
-    """The same prior without its likelihood, for the regression on the sites."""
+    """The same prior without its likelihood, for the `regression`."""
     return type(prior)(replace(prior.model, likelihood=None), prior.params)
 
 
-def approximate(prior: Prior, data: Data) -> Approximation:
-    """The best approximation. Its bound is not differentiable."""
-    found = _constant(prior, data)
-    return found if is_eager() else _attached(*_hoisted_step(prior, data, found), found)
+class Observed(NamedTuple):
+    """What the likelihood reads of each row, (N,). Masked rows repeat a valid one."""
+
+    y: Array
+    size: Array
+
+    @staticmethod
+    def of(data: Data) -> Observed:
+        xp, parts = namespace(data), (data.y, data.size)
+        first = xp.argmax(data.valid)
+        return Observed(*(xp.where(data.valid, part, xp.asarray(part)[first]) for part in parts))
 
 
-def with_bound_of(surrogate: Callable[[Approximation], Array], prior: Prior, data: Data) -> Array:
-    """The bound, with the slopes that `surrogate(found)` has in all that it closes over."""
-    found = _constant(prior, data)
-    if is_eager():
-        return found.bound
-    (step, read), (closed, values) = _hoisted_step(prior, data, found), hoist(surrogate, found)
-    return _bound(step, closed, (read, values), found)
+def _per_row[T](function: Callable[..., T]) -> Callable[[Prior, Observed, Array, Array], T]:
+    """From a function of one row, one of a prior and all rows. If eager, it compiles one block."""
+
+    @jit(static_argnums=0)
+    def of_rows(likelihood: Likelihood, params: Params, rows: PyTree) -> T:
+        return jax.vmap(partial(function, likelihood, params))(*rows)
+
+    def call(prior: Prior, *rows: PyTree) -> T:
+        likelihood = as_likelihood(prior.model.likelihood)
+        own = partial(of_rows, likelihood, likelihood.own(prior.params))
+        if not prior.eager:
+            return own(rows)
+        return map_blocks(own, rows, for_size(ROW_BLOCKS, len(rows[-1])), traced=False)
+
+    return call
 
 
-def _constant(prior: Prior, data: Data) -> Approximation:
-    def solve() -> Approximation:
-        tolerance = np.array(PRECISE[data.y.dtype], data.y.dtype)
-        return approximation(prior, data, Approximation.nothing(data), tolerance, 0 * tolerance)
-
-    if is_eager():
-        return solve()
-    closed, values = hoist(solve)
-    return closed(jax.lax.stop_gradient(values))
-
-
-def _hoisted_step(prior: Prior, data: Data, found: Approximation) -> tuple[Any, list[Array]]:
-    def step(now: Approximation) -> Approximation:
-        problem, counts = Problem.of(prior, data), now.variance > 0
-        _, precision, slope = problem.asked(now.mean, jnp.where(counts, now.variance, 1))
-        slope += precision * (now.mean - problem.mean)
-        return problem.at(precision, slope, problem.mean, 0 * slope).found
-
-    return hoist(step, found)
+@_per_row
+def expectations(
+    likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
+) -> tuple[Array, Array, Array]:
+    """The expected log likelihood, and the precision and the slope of the site that it asks for."""
+    expected = partial(likelihood.expected, row.y, size=row.size, params=params)
+    value, (slope, d_variance) = jax.value_and_grad(expected, (0, 1))(mean, variance)
+    return value, -2 * d_variance, slope
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _attached(step: Any, values: list[Array], found: Approximation) -> Approximation:
-    """A fixed point of `step(values, ...)`, as a function of the values."""
-    return found
+@_per_row
+def first_sites(
+    likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
+) -> tuple[Array, Array]:
+    """For the prior's moments, a precision and a centre: the peak, unless the mean is likelier."""
+    centre, width = likelihood.peak(row.y, row.size, params)
+    at_centre, at_mean = (likelihood.log_prob(row.y, f, row.size, params) for f in (centre, mean))
+    stays = at_mean > at_centre - (centre - mean) ** 2 / (2 * variance)
+    noise = width**2 + _FIRST_NOISE * variance * (not likelihood.log_concave)
+    return 1 / noise, jnp.where(stays, mean, centre)
 
 
-@_attached.defjvp
-@full_precision
-def _attached_jvp(step: Any, primals: PyTree, tangents: PyTree) -> PyTree:
-    values, found = primals[0], _attached(step, *primals)
-    variance = jax.lax.stop_gradient(jnp.where(found.variance > 0, found.variance, 1))
-    units = jnp.stack([variance**0.5, variance])
-    direct = jax.jvp(lambda values: step(values, found), (values,), (tangents[0],))[1]
-    linear = jax.linearize(partial(step, values), found)[1]
-
-    def answer(move: Array) -> Approximation:
-        """To a move of the mean and the variance, which are all that a step reads."""
-        mean, variance = move * units
-        return linear(jax.tree.map(jnp.zeros_like, found)._replace(mean=mean, variance=variance))
-
-    def moved(change: Approximation) -> Array:
-        return jnp.stack([change.mean, change.variance]) * (found.variance > 0)[None] / units
-
-    def solve(product: Any, vector: Array) -> Array:
-        tolerance = np.finfo(vector.dtype).eps ** 0.5
-        return gmres(product, vector, tol=tolerance, restart=_KRYLOV, maxiter=_RESTARTS)[0]
-
-    move = jax.lax.custom_linear_solve(lambda m: m - moved(answer(m)), moved(direct), solve, solve)
-    return found, jax.tree.map(jnp.add, direct, answer(move))
+@_per_row
+def _gradients(
+    likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
+) -> Params:
+    return jax.grad(partial(likelihood.expected, row.y, mean, variance, row.size))(params)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _bound(step: Any, surrogate: Any, values: PyTree, found: Approximation) -> Array:
-    return found.bound
+def expected_total(prior: Prior, data: Data, found: Approximation) -> Array:
+    """The part of the bound that the likelihood's parameters enter, with f held as it was found."""
+    counts = found.variance > 0
+    moments = found.mean, jnp.where(counts, found.variance, 1)
+    return jnp.sum(expectations(prior, Observed.of(data), *moments)[0], where=counts)
 
 
-@_bound.defjvp
-@full_precision
-def _bound_jvp(step: Any, surrogate: Any, primals: PyTree, tangents: PyTree) -> PyTree:
-    ((read, values), found), value = primals, _bound(step, surrogate, *primals)
-    usable = jax.tree.map(lambda a: jnp.where(value > -jnp.inf, a, 1), found)
-    usable = _attached(step, read, usable)  # which matters only to higher derivatives
-    slope = jax.jvp(lambda values: surrogate(values, usable), (values,), (tangents[0][1],))[1]
-    return value, jnp.where(value > -jnp.inf, slope, 0)
+def expected_gradient(prior: Prior, data: Data, found: Approximation) -> Array | float:
+    """In an eager call: the gradient of `expected_total` in the flattened params, (P,)."""
+    if not jax.tree.leaves(as_likelihood(prior.model.likelihood).own(prior.params)):
+        return 0.0
+    slopes = _gradients(prior, Observed.of(data), found.mean, found.variance)
+    own = jax.tree.map(lambda leaf: np.asarray(leaf)[found.variance > 0].sum(axis=0), slopes)
+    whole = jax.tree.map(np.zeros_like, prior.params) | own if type(own) is dict else own
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(whole)])

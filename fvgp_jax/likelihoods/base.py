@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -62,7 +62,9 @@ class Likelihood:
         """Elementwise: for each rule that values must keep, which of them break it."""
         return {}
 
-    def expected(self, y: Array, mean: Array, variance: Array, size: Array, params: Params) -> Array:
+    def expected(
+        self, y: Array, mean: Array, variance: Array, size: Array, params: Params
+    ) -> Array:
         """The mean of log p over a normal f, or a lower bound. It never grows with the variance."""
         rule = quadrature.expected if self.log_concave else quadrature.expected_without_gain
         return rule(lambda f: self.log_prob(y, f, size, params), mean, variance)
@@ -81,7 +83,9 @@ class _Function(Likelihood):
 
     def __post_init__(self) -> None:
         function = self.function.function if type(self.function) is Snapshot else self.function
-        size = next((name for name in SIZES if name in inspect.signature(function).parameters), None)
+        size = next(
+            (name for name in SIZES if name in inspect.signature(function).parameters), None
+        )
         vars(self).update(size=size, name=getattr(function, "__name__", "this likelihood"))
 
     def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
@@ -93,7 +97,9 @@ class _Function(Likelihood):
                 "params."
             ) from missing
         except jax.errors.JAXTypeError as error:
-            error.add_note("The model's likelihood is compiled, so it must be written in jax.numpy.")
+            error.add_note(
+                "The model's likelihood is compiled, so it must be written in jax.numpy."
+            )
             raise
         if jnp.size(value) != 1:
             raise ValueError(
@@ -129,7 +135,7 @@ def _centres(likelihood: Likelihood, y: Array, size: Array, params: Params) -> A
     return jax.vmap(likelihood.peak, (0, 0, None))(y, size, params).centre
 
 
-def as_likelihood(likelihood: LogProb) -> Likelihood:
+def as_likelihood(likelihood: Any) -> Likelihood:
     """Any likelihood as one that can be asked about itself."""
     return likelihood if isinstance(likelihood, Likelihood) else _Function(likelihood)
 

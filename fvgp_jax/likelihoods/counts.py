@@ -71,11 +71,14 @@ class _Binomial(_Counts):
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return jnp.log(size - y) + log_sigmoid(f) + self.log_prob(y, f, size, params)
 
+    def rate(self, f: Array) -> Array:
+        return jax.nn.sigmoid(f)
+
     def largest(self, size: Array) -> Array:
         return size
 
     def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
-        return jax.random.binomial(key, size, jax.nn.sigmoid(f), dtype=f.dtype)
+        return jax.random.binomial(key, size, self.rate(f), dtype=f.dtype)
 
 
 def _log_odds_terms(successes: Array, failures: Array, f: Array) -> Array:
@@ -107,7 +110,9 @@ class _Poisson(_Counts):
     def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return self.expected(y, f, 0 * f, size, params)
 
-    def expected(self, y: Array, mean: Array, variance: Array, size: Array, params: Params) -> Array:
+    def expected(
+        self, y: Array, mean: Array, variance: Array, size: Array, params: Params
+    ) -> Array:
         """Measured from log y, so that the large terms of a large count cancel beforehand."""
         base = jnp.maximum(y, 1)
         excess = mean + _log(size) - jnp.log(base)
@@ -135,9 +140,12 @@ class _Poisson(_Counts):
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return f + _log(size) + self.log_prob(y, f, size, params)
 
+    def rate(self, f: Array) -> Array:
+        return jnp.exp(f)
+
     def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
         """As the binomial's limit: JAX's own Poisson draws are single precision."""
-        rate, tries = size * jnp.exp(f), np.finfo(f.dtype).eps ** -0.6
+        rate, tries = size * self.rate(f), np.finfo(f.dtype).eps ** -0.6
         tries = jnp.ceil(tries * jnp.maximum(rate, 1))
         return jax.random.binomial(key, tries, rate / tries, dtype=f.dtype)
 

@@ -53,6 +53,10 @@ class Family(Likelihood):
         """The log of -d P(Y ≤ y | f) / df: Y ≤ y if f is below a threshold of this density."""
         raise NotImplementedError
 
+    def rate(self, f: Array) -> Array:
+        """The inverse link: what is expected of y for a size of 1, elementwise."""
+        return f
+
     def largest(self, size: Array) -> Array | float:
         """The largest value that y can have."""
         return np.inf

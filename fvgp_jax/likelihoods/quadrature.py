@@ -89,7 +89,9 @@ def log_mean(log_function: Function, mean: Array, std: Array, centre: Array, wid
     )
 
 
-def chance_below(log_density: Function, mean: Array, std: Array, centre: Array, width: Array) -> Array:
+def chance_below(
+    log_density: Function, mean: Array, std: Array, centre: Array, width: Array
+) -> Array:
     """That f is below a threshold of this density, which has one peak."""
 
     def log_term(f: Array) -> Array:

@@ -35,7 +35,9 @@ class _StudentT(Family):
     def latent(self, hints: Hints, size: Array, params: Params) -> Array:
         """The values, but none further from their bulk than that is wide."""
         xp, y = hints.xp, hints.y
-        low, high = (xp.nanquantile(xp.where(hints.valid, y, xp.nan), q) for q in (_BULK, 1 - _BULK))
+        low, high = (
+            xp.nanquantile(xp.where(hints.valid, y, xp.nan), q) for q in (_BULK, 1 - _BULK)
+        )
         return xp.where(high > low, xp.clip(y, 2 * low - high, 2 * high - low), y)
 
     def peak(self, y: Array, size: Array, params: Params) -> Peak:

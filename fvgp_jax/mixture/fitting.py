@@ -55,6 +55,8 @@ def fit_mixture(
         given = {"components": components, "model": model, "params": params}
         stations = _continuing(stations, start, given | {"bounds": bounds, "fixed": fixed})
         components, model = start.components, start.model
+    if isinstance(model, Model):
+        model.require_gaussian("fit_mixture")
     traced = is_traced(stations)
     if components is None and traced:
         raise ValueError("Under jit or vmap, components must be given: it sets the result's shape.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from fvgp_jax import kernels, means
 from fvgp_jax import noise as noises
@@ -14,7 +15,7 @@ from fvgp_jax.data.levels import Categories, without_codes
 from fvgp_jax.data.schema import Column, Schema, categories_of, describe_category
 from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk
 from fvgp_jax.kernels.categories import for_columns, frozen_along, without_categories
-from fvgp_jax.likelihoods.base import LogProb
+from fvgp_jax.likelihoods.base import LogProb, as_likelihood
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, name_clash
 from fvgp_jax.parameters.trees import Params
 
@@ -104,14 +105,24 @@ class Model:
         kernel = for_columns(self.kernel, columns)
         return replace(self, kernel=kernel, mean=mean, categories=categories)
 
+    def require_gaussian(self, call: str) -> Model:
+        """This model, if it has no likelihood; else a refusal in the name of the call."""
+        if self.likelihood is not None:
+            raise ValueError(f"{call} needs Gaussian noise, but the model has a likelihood.")
+        return self
+
     def snapshot(self, params: Params, x: Array) -> Model:
         """The same model, with the user's functions frozen as they compute now on x, (N, D)."""
         pieces = {name: getattr(self, name) for name in ("mean", "noise", "features")}
-        parts = (part for part, _, _ in parts_of(self.kernel))
+        parts, model = (part for part, _, _ in parts_of(self.kernel)), self
+        if not is_built_in(self.likelihood):
+            one, size = np.ones((), x.dtype), as_likelihood(self.likelihood).size
+            frozen = snapshot(self.likelihood, one, one, params, **{size: one} if size else {})
+            model = replace(self, likelihood=frozen)
         if all(map(is_built_in, (*pieces.values(), *parts))):
-            return self
+            return model
         rows = few_rows(x)
-        model = replace(self, **{n: snapshot(f, rows[:1], params) for n, f in pieces.items()})
+        model = replace(model, **{n: snapshot(f, rows[:1], params) for n, f in pieces.items()})
         features = on_host(model.features_at(params, rows))
 
         def of_part(part: Kernel, own: Params, columns: Columns) -> Kernel:

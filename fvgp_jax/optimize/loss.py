@@ -38,6 +38,10 @@ class Loss:
         """The same loss for an objective that holds other `data`."""
         return replace(self, objective=replace(self.objective, data=data))
 
+    def for_search(self) -> Loss:
+        """The same loss, which may be only as precise as a descent needs, and then cheaper."""
+        return self
+
     def rows(self) -> int:
         """The length of its longest array, which stands for the size of the data."""
         return max(leaf.shape[0] for leaf in jax.tree.leaves(self) if leaf.ndim)

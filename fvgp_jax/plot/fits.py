@@ -12,6 +12,7 @@ from fvgp_jax.data.schema import CATEGORY, Column
 from fvgp_jax.data.tables import Table
 from fvgp_jax.inference import Posterior, predict
 from fvgp_jax.inference.posterior import solved
+from fvgp_jax.likelihoods.family import identity
 from fvgp_jax.plot.axes import around, given_or_new, label_axis, shown, with_places
 from fvgp_jax.training import Samples
 from fvgp_jax.training.entries import entry_names
@@ -24,7 +25,8 @@ def _observed(post: Posterior, dimension: int) -> tuple[np.ndarray, np.ndarray, 
     data = on_host(solved(post).data)
     if data.x.shape[1] - bool(data.schema.outputs) != dimension:
         raise ValueError(f"This plot needs x of shape (N, {dimension}), not {data.x.shape}.")
-    x, y = np.asarray(data.x)[data.valid], np.asarray(data.y)[data.valid]
+    with np.errstate(invalid="ignore"):  # no trials give no dot
+        x, y = np.asarray(data.x)[data.valid], np.asarray(data.y / data.size)[data.valid]
     return (
         x,
         y,
@@ -38,6 +40,7 @@ def curve(
     """A fit in one dimension: data, mean and 95% band, at `x_new`, (M,), or around the data.
 
     Data with several outputs gets a curve for each. A category gets an error bar for each level.
+    Counts are shown per trial or per exposure, and the curve through the likelihood's link.
     """
     (x, y, (column,)), schema = _observed(post, 1), post.data.schema
     grid = around(x[:, 0], column, 1000)
@@ -45,6 +48,9 @@ def curve(
         grid = np.sort(np.ravel(as_new_inputs(x_new, x[:, :1], schema)))
         (given,) = read_new(x_new, "x_new", 1, schema).schema.of_width(1)
         column = with_places(column.including(given.levels), grid)
+    link = getattr(post.model.likelihood or identity, "rate", None)
+    if link is None:
+        raise ValueError("This plot does not know how your likelihood links f to y. Use predict.")
     got = predict(post, Table(grid[:, None], schema), with_noise=with_noise)
     means, variances = (np.reshape(part, (len(grid), -1)).T for part in (got.mean, got.variance))
     ax, several, grid = given_or_new(ax), bool(schema.outputs), shown(grid, column)
@@ -52,10 +58,10 @@ def curve(
         own = x[:, -1] == i if several else slice(None)
         names = (None, str(schema.outputs[i]), None) if several else ("data", "mean", "95%")
         (dots,) = ax.plot(shown(x[own, 0], column), y[own], ".", color="0.3", markersize=3)
-        (line,) = ax.plot(grid, mean, "o" if column.kind == CATEGORY else "-")
-        band, colour = _Z_95 * np.sqrt(variance), line.get_color()
+        (line,) = ax.plot(grid, link(mean), "o" if column.kind == CATEGORY else "-")
+        ends, colour = [link(mean + z * variance**0.5) for z in (-_Z_95, _Z_95)], line.get_color()
         fill, width = (ax.vlines, 6) if column.kind == CATEGORY else (ax.fill_between, 0)
-        area = fill(grid, mean - band, mean + band, color=colour, alpha=0.25, linewidth=width)
+        area = fill(grid, *ends, color=colour, alpha=0.25, linewidth=width)
         dots.set_color(colour if several else "0.3")
         for artist, name in zip((dots, line, area), names, strict=True):
             artist.set_label(name and name.replace("$", r"\$"))

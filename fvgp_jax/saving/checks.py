@@ -1,5 +1,6 @@
 """Knowing a user's functions again, by their values: these depend on no solver."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,9 +8,12 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array
 from fvgp_jax._base.precision import jit
+from fvgp_jax.data.data import Data
 from fvgp_jax.inference import Posterior
+from fvgp_jax.inference.sites import Observed, expectations
 from fvgp_jax.mixture import MixtureFit
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.trees import Params
 
 _GROUPS = 64  # numbers that are kept of each reading
@@ -17,9 +21,20 @@ _ANCHORS = 8  # points whose covariances with all the others are read
 
 
 def posterior_readings(post: Posterior) -> list[np.ndarray]:
-    """The mean, the noise and the kernel, at all the points of the data."""
+    """The mean, the noise, the kernel and any likelihood, at all the points of the data."""
     post = post.current()
-    return _readings(post.snapshot, post.params, post.data.x, post.data.valid)
+    readings = _readings(post.snapshot, post.params, post.data.x, post.data.valid)
+    if post.model.likelihood is None:
+        return readings
+    return [*readings, _log_probs(post.snapshot, post.params, post.data.plain().unlabelled())]
+
+
+@jit(static_argnums=0)
+def _log_probs(model: Model, params: Params, data: Data) -> Array:
+    if data.y.ndim > 1:
+        return jax.vmap(partial(_log_probs, model))(params, data)
+    prior, rows = Prior(model, params), Observed.of(data)
+    return expectations(prior, rows, prior.mean(data.filled().x), 1 + 0 * rows.y)[0]
 
 
 def mixture_readings(fitted: MixtureFit) -> list[np.ndarray]:

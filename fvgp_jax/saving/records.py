@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fvgp_jax import kernels, means, noise
+from fvgp_jax import kernels, likelihoods, means, noise
 from fvgp_jax._base.pytrees import read_only
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Column, Schema
@@ -104,6 +104,7 @@ FUNCTIONS = {
     **{f"kernels.{k.name}": k for k in _KERNELS if isinstance(k, Formula)},
     **{f"means.{name}": getattr(means, name) for name in ("zero", "constant", "linear")},
     "noise.constant": noise.constant,
+    **{f"likelihoods.{name}": getattr(likelihoods, name) for name in likelihoods.__all__},
     "ggmp.constant_mean": constant_mean,
 }
 
@@ -122,7 +123,7 @@ RECORDS = {
     "StateSpace": _plain(StateSpace, "harmonics"),
     "Vecchia": _plain(Vecchia, "neighbors memory_limit"),
     "Groups": _plain(Groups, "columns sizes width numbers"),
-    "Model": _plain(Model, "kernel mean noise features solver"),
+    "Model": _plain(Model, "kernel mean noise features solver likelihood"),
     "Schema": Record(
         Schema,
         lambda schema: {"columns": list(map(tuple, schema.columns)), "outputs": schema.outputs},
@@ -182,7 +183,7 @@ RECORDS = {
 GIVEN_AGAIN = {
     name: name
     for name in (
-        *("kernel", "mean", "noise", "features", "solver", "params", "args"),
+        *("kernel", "mean", "noise", "features", "solver", "likelihood", "params", "args"),
         *("gp_kernel_function", "gp_kernel_function_grad", "gp_mean_function"),
         *("gp_mean_function_grad", "gp_kernel_functions", "gp_mean_functions", "gp_init_kwargs"),
     )

@@ -204,9 +204,15 @@ def eager_bound(
 
 def eager_smoother(prior: Tiled, layout: Layout, subset: Subset, sites: Sites) -> Smoother:
     """It keeps A if there is room. No noise is 0, so the inducing rows are rows like the others."""
-    own, chunks = layout.sites(prior, take(sites, layout.numbers)), Chunks.of(prior, len(sites.noise))
+    own, chunks = (
+        layout.sites(prior, take(sites, layout.numbers)),
+        Chunks.of(prior, len(sites.noise)),
+    )
     cross = partial(prior.cross, points=own.points, width=len(own.points))
-    basis, variance = Basis.of(*cross(own.points), own.noise, free=layout.free is not None), 0 * sites.finite_noise + 1
+    basis, variance = (
+        Basis.of(*cross(own.points), own.noise, free=layout.free is not None),
+        0 * sites.finite_noise + 1,
+    )
 
     is_kept = len(variance) * len(own.noise) <= SMOOTHER_KEPT
 

@@ -9,6 +9,7 @@ from scipy.linalg import blas
 from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax._base.limits import MAX_POINTS, MAX_POINTS_IN_PLACE, gradient_memory
 from fvgp_jax._base.threads import threads_for
+from fvgp_jax._base.tuning import COARSE_FROM, COARSE_POINTS
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
@@ -56,8 +57,7 @@ class Exact(Solver):
             )
 
     def coarser(self, size: int) -> Solver | None:
-        import os
-        return Inducing(int(os.environ.get("M", 120)), steps=0) if size >= int(os.environ.get("FROM", 600)) else None
+        return Inducing(COARSE_POINTS, steps=0) if size >= COARSE_FROM else None
 
     def factor(self, prior: Prior, plan: Any, sites: Sites) -> Cholesky:
         return Cholesky.of(prior, sites)

@@ -104,7 +104,9 @@ class Chunks(NamedTuple):
         calls += (functools.partial(function, *self.rows(i)) for i in range(count))
         return map_on_cores(operator.call, calls) if self.threaded else (call() for call in calls)
 
-    def remembering[T](self, width: int, room: int = INDUCING_KEPT) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    def remembering[T](
+        self, width: int, room: int = INDUCING_KEPT
+    ) -> Callable[[Callable[..., T]], Callable[..., T]]:
         """A decorator that keeps eager results of so many numbers a row, if there is room."""
 
         def decorate(function: Callable[..., T]) -> Callable[..., T]:

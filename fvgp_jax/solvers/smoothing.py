@@ -29,7 +29,9 @@ class Smoother(NamedTuple):
     smoothed: Callable[[Array, Array], Smoothed]
 
 
-def by_gradient(log_density: Callable[[Array, Array], Array], noise: Array, residual: Array) -> Smoothed:
+def by_gradient(
+    log_density: Callable[[Array, Array], Array], noise: Array, residual: Array
+) -> Smoothed:
     """The gradient of a log density in its noise and its residual holds all three."""
     value, (d_noise, d_residual) = jax.value_and_grad(log_density, (0, 1))(noise, residual)
     diagonal = d_residual**2 - 2 * d_noise

@@ -1,7 +1,7 @@
 """`BoundLoss`: the loss of a model with a likelihood, which remembers its sites between calls."""
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,28 +11,31 @@ from fvgp_jax._base.arrays import Array, is_eager, on_host
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.likelihood import gradient_of
-from fvgp_jax.inference.sites import PRECISE, gaussian
-from fvgp_jax.inference.variational import Approximation, approximation, expected_gradient
+from fvgp_jax.inference.natural_gradient import best_sites
+from fvgp_jax.inference.sites import Approximation, expected_gradient, gaussian
+from fvgp_jax.inference.variational import PRECISE
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import Loss
 
 # What a search leaves the sites to gain: so many nats, or this share of what its step has changed.
-_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, float(__import__("os").environ.get("SH",1e-3))
+_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, 1e-3
 
 
 @pytree
 class BoundLoss(Loss):
-    """An eager call begins at the best sites so far, and refines them only as far as its difference
-    from that best calls for. Under a transform it is a plain `Loss`.
+    """An eager call begins at the best sites so far. Under a transform it is a plain `Loss`.
 
     Attributes:
         in_place: Whether its algebra is NumPy's.
-        precise: Whether the sites are always refined in full, as differences of gradients need.
+        rough: Whether it refines them only as far as its difference from that best calls for.
     """
 
     in_place: bool = field(metadata=STATIC)
-    precise: bool = field(default=False, metadata=STATIC)
+    rough: bool = field(default=False, metadata=STATIC)
+
+    def for_search(self) -> BoundLoss:
+        return replace(self, rough=True)
 
     @cached_property
     def _best(self) -> list[tuple[float, Approximation]]:
@@ -44,8 +47,8 @@ class BoundLoss(Loss):
     def approximation(self, prior: Prior, data: Data) -> Approximation:
         """For the loss's rows, which may come with another plan."""
         dtype = data.y.dtype
-        ends = (PRECISE[dtype], 0) if self.precise else (_ROUGH[dtype], _SHARE_LEFT)
-        found = on_host(approximation(prior, data, self._best[0][1], *np.array(ends, dtype)))
+        ends = (_ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
+        found = on_host(best_sites(prior, data, self._best[0][1], *np.array(ends, dtype)))
         value = float(found.bound + self.objective.log_prior(prior.params))
         if value > self._best[0][0]:
             self._best[0] = value, found

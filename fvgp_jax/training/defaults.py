@@ -11,7 +11,7 @@ from fvgp_jax._base.padding import capacity
 from fvgp_jax._base.placement import placed_like, replicated
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import check_problem, read_params
-from fvgp_jax.inference.variational import Observed
+from fvgp_jax.inference.sites import Observed
 from fvgp_jax.likelihoods.base import as_likelihood
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior

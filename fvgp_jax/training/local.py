@@ -77,7 +77,7 @@ def fit(
     params = read_params(check_problem(model, data), params, data)
     first, *others = (merged(params, read_params(model, s, data, "starts")) for s in listed)
     parameters = resolve(model, data, first, bounds, fixed, priors)
-    loss = loss_of(parameters, model, data, priors, log_prior)
+    loss = loss_of(parameters, model, data, priors, log_prior).for_search()
     Limits.of(loss.space, tolerance, max_steps)  # refuse bad ones before any work is done
     own = None if optimizer is None else Optax.of(optimizer, loss.space)
     again = Retries.of(parameters, loss, retries)

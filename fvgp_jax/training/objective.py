@@ -32,7 +32,8 @@ from fvgp_jax.inference.problem import (
     prepared,
     runs_eagerly,
 )
-from fvgp_jax.inference.sites import approximate, gaussian
+from fvgp_jax.inference.sites import gaussian
+from fvgp_jax.inference.variational import approximate
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, lowered
 from fvgp_jax.model.tiled import Tiled

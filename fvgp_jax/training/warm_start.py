@@ -110,10 +110,10 @@ def coarse_start(warm: WarmStart, data: Data, max_steps: int) -> WarmStart:
     solver = solver_of(model).coarser(len(data.y))
     if not (solver and model.likelihood and isinstance(warm.optimizer, LBFGS) and is_eager()):
         return warm
-    coarse = replace(model, solver=solver)
-    found = warm_start(
-        loss_in(loss.space, coarse, data, loss.objective.prior, Steps.FEW), data, None, max_steps
+    coarse = loss_in(
+        loss.space, replace(model, solver=solver), data, loss.objective.prior, Steps.FEW
     )
+    found = warm_start(coarse.for_search(), data, None, max_steps)
     return warm._replace(optimizer=found.optimizer, point=found.point, steps=found.steps)
 
 
