@@ -35,6 +35,11 @@ def _as_layout(x: Any, noise_variance: Any) -> Data:
         return Data(table, np.zeros(len(table.values)), noise_variance=noise_variance)
     if noise_variance is not None:
         raise ValueError("x is a Data, which holds the noise_variance itself. Leave that out here.")
+    if x.slopes is not None:
+        raise ValueError(
+            "x is a Data with slopes, but this distribution is of the values alone. Use "
+            'numpyro.factor("gp", log_likelihood(model, params, data)).'
+        )
     return x
 
 

@@ -20,6 +20,7 @@ from fvgp_jax._base.pytrees import (
 )
 from fvgp_jax.data import inputs
 from fvgp_jax.data.schema import NUMBER, Schema, positions
+from fvgp_jax.data.slopes import SLOPES, as_slopes, require_values
 from fvgp_jax.data.tables import Table, is_named_column, read
 
 SIZES = "trials", "exposure"  # the fields that say how large a count could be
@@ -41,6 +42,11 @@ class Data:
             no effect on any result.
         trials: For the `binomial` likelihood: out of how many each count is, (N,) or one number.
         exposure: For counts: the time, area or number at risk that multiplies each rate, likewise.
+        slopes: The derivatives of y along the columns of x, (N, D), with NaN where one was not
+            observed. Named columns are matched, and may be left out. A row that has a slope may
+            have NaN for y.
+        slope_noise_variance: Their known noise variance: (N, D), (D,) or one number. The model's
+            own, `params["slope_noise_variance"]`, adds to it.
         dtype: `jnp.float32` to compute in single precision. The default is float64.
     """
 
@@ -51,7 +57,9 @@ class Data:
     schema: Schema
     trials: Array | None = None
     exposure: Array | None = None
-    _leaves: ClassVar[tuple[str, ...]] = ("x", "y", "noise_variance", "valid", *SIZES)
+    slopes: Array | None = None
+    slope_noise_variance: Array | None = None
+    _leaves: ClassVar[tuple[str, ...]] = ("x", "y", "noise_variance", "valid", *SIZES, *SLOPES)
 
     def __init__(
         self,
@@ -62,10 +70,15 @@ class Data:
         valid: Any = None,
         trials: Any = None,
         exposure: Any = None,
+        slopes: Any = None,
+        slope_noise_variance: Any = None,
         dtype: Any = None,
     ) -> None:
         dtype, sizes = inputs.require_precision(dtype), {"trials": trials, "exposure": exposure}
         inputs.require_same_order(x=x, y=y, noise_variance=noise_variance, valid=valid, **sizes)
+        inputs.require_same_order(
+            x=x, y=y, slopes=slopes, slope_noise_variance=slope_noise_variance
+        )
         table = inputs.as_locations(x, "x")
         valid = inputs.as_mask(valid, table.values)
         x = inputs.rounded(table, "x", dtype, valid)
@@ -74,11 +87,12 @@ class Data:
         noise = 0.0 if noise_variance is None else noise_variance
         noise = inputs.as_per_point(noise, "noise_variance", x, dtype, scalar=True)
         inputs.require_finite(x, "x", valid, "Remove it, or mark it False in valid=.")
-        inputs.require_finite(y, "y", valid)
+        sloped = as_slopes(slopes, slope_noise_variance, x, table.schema, valid)
+        require_values(y, sloped["slopes"], valid)
         inputs.require_non_negative(noise, "noise_variance", valid)
         arrays = read_only({"x": x, "y": y, "noise_variance": noise, "valid": valid})
         sizes = {name: inputs.as_sizes(size, name, x, valid) for name, size in sizes.items()}
-        vars(self).update(arrays | read_only(sizes), schema=table.schema)
+        vars(self).update(arrays | read_only(sizes | sloped), schema=table.schema)
 
     @staticmethod
     def of_arrays(schema: Schema, **arrays: Any) -> Data:
@@ -198,7 +212,9 @@ class Data:
     def continuing(self, other: Data, name: str) -> Data:
         """The same observations with the columns and the output numbers of `other`."""
         x = other.schema.aligned(self.x, self.schema, name, other.x)
-        renumbered = self.unchecked(x=x).renumbered(other.schema.outputs, name)
+        order = other.schema.order(self.schema, name, x.shape[1])
+        sloped = {n: getattr(self, n)[:, order] for n in SLOPES if self.slopes is not None}
+        renumbered = self.unchecked(x=x, **sloped).renumbered(other.schema.outputs, name)
         return renumbered.unchecked(schema=other.schema)
 
     def renumbered(self, outputs: tuple[Any, ...], name: str) -> Data:

@@ -124,7 +124,7 @@ class Schema:
         if given.columns == self.columns:
             return x
         width = x.shape[1]
-        order = self._order(given, name, width)
+        order = self.order(given, name, width)
         x = x if order == sorted(order) else x[:, np.array(order)]
         theirs = given.of_width(width)
         for i, own in enumerate(self.of_width(min(width, known.shape[1]))):
@@ -145,7 +145,7 @@ class Schema:
         if not categories_of(self.columns):
             return self
         matched = [
-            [given.of_width(width)[i].levels for i in self._order(given, name, width)]
+            [given.of_width(width)[i].levels for i in self.order(given, name, width)]
             for name, given in others.items()
         ]
         columns = (
@@ -154,7 +154,7 @@ class Schema:
         )
         return replace(self, columns=tuple(columns))
 
-    def _order(self, given: Schema, name: str, width: int) -> list[int]:
+    def order(self, given: Schema, name: str, width: int) -> list[int]:
         """Where each of the `width` columns stands among the given ones."""
         order = positions(self.labels, given.labels, name, spare=width - len(self.labels))
         return order + [i for i in range(width) if i not in order]

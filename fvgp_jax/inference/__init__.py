@@ -14,6 +14,7 @@ from fvgp_jax.inference.prediction import (
     predict_values,
 )
 from fvgp_jax.inference.problem import prepare
+from fvgp_jax.inference.slopes import predict_slopes
 from fvgp_jax.inference.values import Values
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "overlap",
     "predict",
     "predict_averaged",
+    "predict_slopes",
     "predict_term",
     "predict_values",
     "prepare",

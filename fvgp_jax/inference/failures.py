@@ -5,8 +5,10 @@ import numpy as np
 
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax.data.data import Data
+from fvgp_jax.data.readings import as_readings
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.slopes import require_smooth
 from fvgp_jax.parameters.trees import Params, require_finite_params
 
 _ROWS_TRIED = 64  # of the kernel's matrix: all might not fit the memory
@@ -17,7 +19,7 @@ def require_factorized(usable: Array, model: Model, params: Params, data: Data) 
     if is_traced(usable) or usable:
         return
     require_finite_params(params)
-    require_sound(model, params, data.filled().x)
+    require_sound(model, params, as_readings(data).filled().x)
     raise np.linalg.LinAlgError(
         f"The covariance matrix is not positive definite at params = {_show(params)}. Add noise, "
         "or test a kernel of your own with kernels.check_kernel."
@@ -44,6 +46,7 @@ def require_finite_at(values: PyTree, prior: Prior, x: Array) -> None:
 def require_sound(model: Model, params: Params, x: Array) -> None:
     """Raise an error that names the piece of the model that is not finite at x, (N, D), if any."""
     prior, x = Prior(model, on_host(params)), on_host(x)
+    require_smooth(model, prior.params, x)
     points = prior.points(x)
     parts = {
         "features": points,

@@ -16,12 +16,14 @@ from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
+from fvgp_jax.data.readings import as_readings, row_count, value_readings
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.inference.failures import require_finite_at
 from fvgp_jax.inference.posterior import Posterior, State, solved
 from fvgp_jax.kernels.categories import coded_by_row
 from fvgp_jax.kernels.random_features import random_features
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.slopes import read_with
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.cholesky import Cholesky
 from fvgp_jax.solvers.exact import solver_of
@@ -59,6 +61,9 @@ class _Path:
     def prior_draw(self, points: Array) -> Array:
         if self.anchors is not None:
             return self.prior.covariance(points, self.anchors) @ self.prior_weights
+        return read_with(self.prior.model, self.prior.params, self._of_features, points)
+
+    def _of_features(self, points: Array) -> Array:
         count, kernel = len(self.prior_weights), self.prior.model.kernel
         points = coded_by_row(points, self.points, self.prior.model.categories)
         basis = random_features(kernel, self.key, self.prior.params, points, count)
@@ -106,8 +111,8 @@ def sample_function(
         raise NotImplementedError(
             f"sample_function needs an exact or a low-rank solver, not {solver}."
         )
-    x = pad_rows(data.plain().filled().x, state.size, repeat=True)
-    size = min(len(data.y), len(centres := state.factor.centres(x)))
+    x = pad_rows(as_readings(data.plain(), state.size).filled().x, state.size, repeat=True)
+    size = min(row_count(data), len(centres := state.factor.centres(x)))
     if anchors is not None and frequencies is not None:
         raise ValueError("Pass frequencies or anchors, not both.")
     count = inputs.require_count(1024 if frequencies is None else frequencies, "frequencies")
@@ -119,6 +124,7 @@ def sample_function(
         require_memory(numbers, call, "Use fewer.", solver.max_memory)
     else:
         anchors = now.queries(anchors)[0]
+        anchors = anchors if data.slopes is None else value_readings(anchors)
         solver.check_joint(size + len(anchors), "They are the data and the anchors: use fewer.")
     path = _draw_path(inputs.as_key(key), prior, state, centres, anchors, count)
     return FunctionDraw(path, data.x, data.schema)

@@ -18,6 +18,7 @@ from fvgp_jax._base.pytrees import STATIC, read_only, take
 from fvgp_jax._base.tuning import PADDED_UP_TO, PREDICTION_BLOCK
 from fvgp_jax.data.data import Data, require_same_fields, require_single
 from fvgp_jax.data.inputs import as_queries
+from fvgp_jax.data.readings import row_count
 from fvgp_jax.inference.allowance import Allowance
 from fvgp_jax.inference.conditioned import Conditioned, conditioned_pytree
 from fvgp_jax.inference.failures import require_factorized, require_finite_at
@@ -265,8 +266,10 @@ def extended(
     now = post.current()
     longer = Posterior(model, params, data, now.prior_spread, now.planned_at)
     prior, rows = posed(snapshot, params, _for_predictions(longer, snapshot), factor)
-    # The data may have grown into another default solver; and new rows move the sites of the old.
-    if snapshot.solver != post.snapshot.solver or snapshot.likelihood is not None:
+    # The data may have grown into another default solver. New rows move the sites of the old ones,
+    # and new values come before the old slopes.
+    moved = snapshot.likelihood is not None or data.slopes is not None
+    if snapshot.solver != post.snapshot.solver or moved:
         return _anew(longer, snapshot, prior, rows)
     length = max(len(rows.y), len(factor.sites.noise))
     factor = (on_host(factor) if prior.eager else factor).padded(length)
@@ -312,7 +315,9 @@ class Solved(NamedTuple):
             values = map_unpadded(block, x, PREDICTION_BLOCK)
         else:
             exact = solver_of(prior.model).exact  # else each point has small algebra of its own
-            values = map_points(block, x, len(data.y) if exact else 1, self[:2], threaded=not exact)
+            values = map_points(
+                block, x, row_count(data) if exact else 1, self[:2], threaded=not exact
+            )
         require_finite_at(values, prior, x)
         return values
 
@@ -361,7 +366,7 @@ def solved(post: Posterior, *, compiled: bool = False) -> Solved:
     post, model, state = post.parts()
     forms, eager = vars(post).setdefault("_forms", {}), not compiled and is_eager()
     if eager not in forms:
-        size, prior = len(post.data.y), Prior(model, post.params)
+        size, prior = row_count(post.data), Prior(model, post.params)
         if eager and state.size == size and runs_eagerly(model, size, post.params, state):
             prior, state = Tiled(model, on_host(post.params)), jax.tree.map(_in_c_order, state)
         elif state.size == size <= PADDED_UP_TO and not is_traced(state) and is_rowwise(model):

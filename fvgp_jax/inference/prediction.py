@@ -12,6 +12,7 @@ from fvgp_jax._base.arrays import Array, namespace, on_host
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
 from fvgp_jax.data.data import Data
+from fvgp_jax.data.readings import as_readings
 from fvgp_jax.inference.posterior import Posterior, Solved, State, planned, solved
 from fvgp_jax.inference.problem import system_of
 from fvgp_jax.inference.values import Values
@@ -180,10 +181,12 @@ def leave_one_out(post: Posterior) -> Prediction | Values:
 
     In closed form, with the posterior's parameters taken as known. Masked rows are NaN. With a
     likelihood it is the `Values` without the row's own site, whose `log_prob` scores the model.
+    Slopes are observations of their own, so a value is predicted with those at its point too.
     """
     solved(post)
     prior, state, data = now = solved(planned(post))
-    left_out = _left_out(prior, state, on_host(data.unlabelled()).padded(state.size))
+    rows = on_host(as_readings(data, state.size).unlabelled())
+    left_out = _left_out(prior, state, rows.padded(state.size))
     mean, variance = take(left_out, slice(len(data.y)))
     if state.approximation is None:
         return Prediction(*now.placed((mean, variance)))

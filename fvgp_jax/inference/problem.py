@@ -11,11 +11,13 @@ from fvgp_jax._base.placement import on_cpu
 from fvgp_jax._base.tuning import COMPILED_UP_TO
 from fvgp_jax.data.data import Data, at_capacity, require_single
 from fvgp_jax.data.inputs import refuse_rows
+from fvgp_jax.data.readings import as_readings, row_count
 from fvgp_jax.data.schema import Schema
 from fvgp_jax.kernels.base import as_kernel
 from fvgp_jax.likelihoods.base import as_likelihood, require_sizes
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise
+from fvgp_jax.model.slopes import for_observed_slopes
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.trees import Params, as_params, nested
 from fvgp_jax.solvers.exact import solver_of
@@ -37,8 +39,11 @@ def check_problem(model: Model, data: Data, *, compiled: bool = False) -> Model:
     """
     if not isinstance(model, Model):
         raise TypeError(f"model must be a Model(...), not a {type(model).__name__}.")
-    size = len(require_single(data).y)
-    model = model_for(model, data.schema, data.x)
+    size = row_count(require_single(data))
+    if data.slopes is not None:
+        model = for_observed_slopes(model, data)
+    else:
+        model = model_for(model, data.schema, data.x)
     _require_suitable(model, data)
     in_place = not compiled and is_rowwise(model) and runs_eagerly(model, size, data.x)
     in_place = in_place and model.likelihood is None  # whose iterations keep K beside the factor
@@ -150,6 +155,7 @@ def prepared(model: Model, params: Params, data: Data) -> Data:
 
 def posed(model: Model, params: Params, data: Data, *context: PyTree) -> tuple[Prior, Data]:
     """The prior and the data, in the form that the algebra of this call takes."""
+    data = as_readings(data)
     if runs_eagerly(model, len(data.y), params, data, context):
         return Tiled(model, on_host(params)), on_host(data)
     return Prior(model, params), for_compiled(model, data)

@@ -48,10 +48,15 @@ def _may_add_nugget(kernel: Any) -> bool:
     A tile or a strip would get it in the wrong places. So such a kernel never sees inputs of one
     length, but for k(x, x) at single points, which gives the diagonal.
     """
+    return has_own_function(kernel) and not isinstance(kernel, OnHost)
+
+
+def has_own_function(kernel: Any) -> bool:
+    """Whether any part of a kernel is the user's own."""
     functions = [part for part, _, _ in parts_of(kernel)]
     while functions and all(map(is_built_in, functions)):
         functions = [f.function for f in functions if hasattr(f, "function")]
-    return bool(functions) and not isinstance(kernel, OnHost)
+    return bool(functions)
 
 
 @pytree

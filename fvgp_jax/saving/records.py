@@ -13,6 +13,7 @@ from fvgp_jax import kernels, means, noise
 from fvgp_jax._base.pytrees import read_only
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Column, Schema
+from fvgp_jax.data.slopes import SLOPES
 from fvgp_jax.ggmp import GGMP, NormalLikelihood, constant_mean, hyperparameters
 from fvgp_jax.gp import GP, fvGP
 from fvgp_jax.inference import Posterior
@@ -71,7 +72,8 @@ def _data(
     **arrays: Any,
 ) -> Data:
     data = Data.of_arrays(schema, **arrays)
-    if any(a.shape != data.x.shape[:-1] for name, a in arrays.items() if name != "x"):
+    like_x = dict.fromkeys(("x", *SLOPES), data.x.shape)
+    if any(a.shape != like_x.get(name, data.x.shape[:-1]) for name, a in arrays.items()):
         raise ValueError("the arrays of its data have unlike lengths")
     if neighbors is not None:  # older plans merged no repeats
         offsets = np.zeros(data.y.shape, np.int32) if repeats is None else repeats

@@ -36,6 +36,7 @@ class Exact(Solver):
     max_points: int | None = None
     exact: ClassVar[bool] = True
     eager: ClassVar[bool] = True
+    takes_slopes: ClassVar[bool] = True
 
     @property
     def max_memory(self) -> float:

@@ -211,12 +211,14 @@ class Solver(abc.ABC):
         exact: Whether its factor is that of C itself, and no approximation.
         eager: Whether those methods also take a `Tiled` prior and NumPy arrays.
         takes_sites: Whether it stays accurate for the large noise of a likelihood's Gaussian sites.
+        takes_slopes: Whether its points may be readings of slopes.
         devices: Those that it shards the likelihood over, or None.
     """
 
     exact: ClassVar[bool]
     eager: ClassVar[bool] = False
     takes_sites: ClassVar[bool] = True
+    takes_slopes: ClassVar[bool] = False
     devices: Sequence[Any] | None = None
 
     @property

@@ -22,6 +22,7 @@ from fvgp_jax.parameters.trees import Params, as_params, merged, nested, require
 from fvgp_jax.training.entries import require_resolved_durations
 from fvgp_jax.training.overrides import as_bounds, as_flags, overridden
 from fvgp_jax.training.priors import Priors, by_leaf, within_supports
+from fvgp_jax.training.slope_defaults import with_all_values, with_slope_defaults
 
 # A mean with a parameter for each point fits any noise, so the data cannot show how much there is.
 # The residual then counts as this multiple of the values, at which the noise starts as all of them.
@@ -78,7 +79,7 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
     data = data.plain()
     if not is_traced(data):  # padded, so that a user's JAX functions do not compile for each size
         data = data.padded(capacity(len(data.y)))
-    data = on_host(replicated(data)).filled()
+    data = with_all_values(on_host(replicated(data)).filled())
     bounds = bounds if isinstance(bounds, dict) else {}
     raw = Hints(data.x, data.y, data.valid, bounds)
     if model.likelihood is not None:  # the other pieces see a rough f in place of the values
@@ -114,4 +115,4 @@ def _defaults(model: Model, data: Data, params: Params, bounds: Any, fixed: Any)
         defaults = joined(defaults, own)
     if model.likelihood is not None:
         defaults = joined(defaults, likelihood.defaults(replace(raw, y=residual)))
-    return defaults
+    return with_slope_defaults(defaults, model, data)

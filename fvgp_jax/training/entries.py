@@ -37,6 +37,7 @@ def entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Col
     """For each entry of the params: its name, and a column in whose units it is."""
     columns = data.schema.of_width(data.x.shape[1])
     seen = columns if model.features is None else ()
+    of_slopes = params, {"slope_noise_variance": Unit.PER_COLUMN}, columns
     if hasattr(model.mean, "inputs") and hasattr(model.mean, "for_columns"):
         columns = model.mean.inputs(columns)
     readers = [
@@ -45,7 +46,7 @@ def entries(model: Model, params: Params, data: Data) -> Iterator[tuple[str, Col
     ]
     axes: dict[tuple[int, Hashable], list[Column]] = {
         (id(own), key): _last_axis(unit, inputs, data.schema.outputs)
-        for own, units, inputs in [*readers, (params, _MEAN_AND_NOISE_UNITS, columns)]
+        for own, units, inputs in [*readers, of_slopes, (params, _MEAN_AND_NOISE_UNITS, columns)]
         for key, unit in units.items()
     }
     for path, leaf in jax.tree.leaves_with_path(params):

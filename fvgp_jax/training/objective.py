@@ -21,6 +21,7 @@ from fvgp_jax._base.tuning import (
     UNPADDED_FROM,
 )
 from fvgp_jax.data.data import Data
+from fvgp_jax.data.readings import as_readings
 from fvgp_jax.inference.failures import require_factorized
 from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
 from fvgp_jax.inference.posterior import state_of
@@ -204,7 +205,7 @@ def loss_in(
     """The loss of a checked problem."""
     compiled = steps is Steps.COMPILED
     above = COMPILED_UP_TO if steps is Steps.FEW else LONG_SEARCH_COMPILED_UP_TO
-    data = for_solver(model, prepared(model, space.unflatten(space.start), data))
+    data = for_solver(model, prepared(model, space.unflatten(space.start), as_readings(data)))
     if not compiled and runs_eagerly(model, len(data.y), data, above=above):
         return in_place(Objective(model, prior, on_host(data.unlabelled())), space)
     as_it_is = compiled and len(data.y) >= UNPADDED_FROM

@@ -21,6 +21,7 @@ from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.training.objective import regression_at
 
 RETRIES = 10
+_NOISES = "noise_variance", "slope_noise_variance"
 _NOISE_LEFT = 0.2  # of the noise, once what the residuals showed is explained
 _FAR = 1e3  # the factor from the default start at which a scale's gradient may have vanished
 # A fit may have taken noise for a rough signal if the noise is under this share of the variance of
@@ -62,7 +63,7 @@ class Retries:
         parents, roles = [path[:-1] for path, _ in flat], []
         for path, parameter in flat:
             name, seek = jax.tree_util.keystr(path[-1:], simple=True), parameter.seek
-            kinds = name == "noise_variance", name == "lengthscale", bool(seek and seek.factors)
+            kinds = name in _NOISES, name == "lengthscale", bool(seek and seek.factors)
             roles.append(_Role(np.size(parameter.start), parents.index(path[:-1]), *kinds))
         usual = [(_usual(p) + 0 * p.start).ravel() for _, p in flat]
         usual = namespace(usual).concatenate(usual or [np.zeros(0)]).astype(loss.space.start.dtype)
