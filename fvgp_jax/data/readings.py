@@ -72,7 +72,7 @@ def as_readings(data: Data, size: int | None = None) -> Data:
     chosen = namespace(observed).argsort(~observed, stable=True)[: count - len(data.y)]
     points, columns = divmod(chosen, data.x.shape[1])
 
-    def joined(of_values: Array, of_slopes: Array) -> Array:
+    def joined(of_values: Array, of_slopes: Array | None) -> Array:
         return xp.concatenate([of_values, xp.ravel(of_slopes)[chosen]])
 
     table = Data.of_arrays(

@@ -14,6 +14,7 @@ from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.slopes import are_values
 from fvgp_jax.parameters.varied import Varied
 from fvgp_jax.solvers.protocol import Factor
 from fvgp_jax.solvers.triangular import inverse_root
@@ -69,11 +70,13 @@ class Allowance:
         )
         scarcity = xp.exp(scaled * scarce)
 
-        total = xp.sum(residual**2, where=valid)
+        values = are_values(prior.model, x)  # slopes have other units, so these sums omit them
+        total = xp.sum(residual**2, where=valid & values)
         total = xp.where(total > 0, total, 1)
-        left = factor.sites.finite_noise * factor.solved_residual(prior, weights)
+        left = values * factor.sites.finite_noise * factor.solved_residual(prior, weights)
         explained = xp.maximum(1 - left @ left / total, np.finfo(x.dtype).eps)
-        share = xp.sum((found.trend @ root) ** 2) / total - trends * (1 - explained) / count
+        trend = values[:, None] * found.trend @ root
+        share = xp.sum(trend**2) / total - trends * (1 - explained) / count
         mistaken = share / explained / xp.maximum(trends / 2, 1)
         mistaken = xp.clip(mistaken, 0, _MOST_MISTAKEN * xp.minimum(trends, 2))
         widened = 1 + _TREND_GAIN * scaled * mistaken**3 * explained**_FADING

@@ -16,6 +16,9 @@ _STEPS = 10.0 ** np.arange(-14, 12)  # they must reach well below and above any 
 # for the order h² itself, and 1,000 for the Matérn-3/2 kernel.
 _FASTER = 150
 _NEGLIGIBLE = 1e-4  # of the variance of a difference
+# At ten times the step, that variance is 100 times as large for a smooth kernel and 10 times for
+# the exponential. A factor in this range that holds steady over three decades marks a cusp.
+_ROUGH_GROWTH, _STEADY = (3, 60), 1.2
 
 
 def _formula(part: Kernel) -> Kernel:
@@ -52,4 +55,15 @@ def matches_differences(
     error = jnp.abs(found - expected)
     visible = error[:-1] > np.finfo(point.dtype).eps ** (2 / 3) * own
     agrees = (_FASTER * error[:-1] < error[1:]) | (error < _NEGLIGIBLE * expected)[:-1]
-    return jnp.isfinite(variance) & (agrees[visible.argmax()] | ~visible.any())
+    agrees = agrees[visible.argmax()] | ~visible.any()
+    return jnp.isfinite(variance) & agrees & ~_has_cusp(jnp.where(visible, found[:-1], jnp.nan))
+
+
+def _has_cusp(variances: Array) -> Array:
+    """From those of differences at all steps. It sees a cusp whose tip a guard has rounded."""
+    growth = variances[1:] / variances[:-1]
+    runs = jnp.stack([growth[:-2], growth[1:-1], growth[2:]])
+    least, most = runs.min(axis=0), runs.max(axis=0)
+    return jnp.any(
+        (least > _ROUGH_GROWTH[0]) & (most < _ROUGH_GROWTH[1]) & (most < _STEADY * least)
+    )

@@ -56,7 +56,7 @@ class Anisotropic(Wrapper):
         _require_radial(self)
 
     def __call__(self, x1: Array, x2: Array, params: Params) -> Array:
-        origin = x2[:1].sum(axis=0, keepdims=True)  # so that an offset costs no digits
+        origin = jax.lax.stop_gradient(x2[:1].sum(axis=0, keepdims=True))  # an offset costs digits
         return self.kernel(_sheared(x1 - origin, params), _sheared(x2 - origin, params), params)
 
     def defaults(self, hints: Hints) -> Defaults:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ import numpy as np
 
 from fvgp_jax import means, noise
 from fvgp_jax._base.arrays import Array, is_traced, namespace, on_host
+from fvgp_jax._base.precision import jit
 from fvgp_jax.data.data import Data
-from fvgp_jax.data.readings import observed_slopes, read_off, split
+from fvgp_jax.data.readings import observed_slopes, read_off, split, value_readings
 from fvgp_jax.data.schema import Column
 from fvgp_jax.kernels.base import as_kernel, parts_of
 from fvgp_jax.kernels.coregional import Coregional
@@ -119,6 +121,11 @@ def read_with(
     return function(features)
 
 
+def are_values(model: Model, x: Array) -> Array:
+    """Which rows of the x that the solver was given are values and no slopes, (N,)."""
+    return split(x)[2] if isinstance(model, SlopeModel) else np.ones(len(x), bool)
+
+
 def _slope_noise(params: Params) -> Array:
     if not isinstance(params, dict) or SLOPE_NOISE not in params:
         raise ValueError(
@@ -164,7 +171,7 @@ def with_slopes(model: Model, width: int, wanted: Sequence[int], *, noisy: bool)
     obstacles = _obstacles(model, width)
     for i in (i for i in wanted if i in obstacles):
         raise ValueError(f"There is no slope along column {i} of x: {obstacles[i]}")
-    own = {"width": width, "barred": tuple(obstacles), "has_slope_noise": noisy}
+    own: dict[str, Any] = {"width": width, "barred": tuple(obstacles), "has_slope_noise": noisy}
     return SlopeModel(**vars(model) | own)
 
 
@@ -192,8 +199,8 @@ def require_smooth(model: Model, params: Params, x: Array) -> None:
     if x.shape[1] == model.width or not has_own_function(model.kernel):
         return
     of_values, of_slopes = (
-        np.isfinite(model.variance(params, model.features_at(params, rows))).all()
-        for rows in (x[:, : model.width], x)
+        np.isfinite(_variance(model, params, rows)).all()
+        for rows in (value_readings(split(x)[0]), x)
     )
     if of_values and not of_slopes:
         raise ValueError(
@@ -203,3 +210,8 @@ def require_smooth(model: Model, params: Params, x: Array) -> None:
             "wrong there. In place of the root, write kernels.profiles.matern52("
             "kernels.squared_distance(x1, x2, lengthscale)) or the like."
         )
+
+
+@jit(static_argnums=0)
+def _variance(model: Model, params: Params, x: Array) -> Array:
+    return model.variance(params, model.features_at(params, x))

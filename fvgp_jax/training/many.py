@@ -21,6 +21,7 @@ from fvgp_jax._base.tuning import CHUNK_ENTRIES, ONE_CHUNK_UP_TO
 from fvgp_jax.data.data import Data, require_alike, stack
 from fvgp_jax.inference.problem import check_problem, prepared, read_params
 from fvgp_jax.model.model import Model
+from fvgp_jax.model.slopes import SlopeModel
 from fvgp_jax.optimize.workers import map_unordered
 from fvgp_jax.parameters.hints import starts_of
 from fvgp_jax.parameters.trees import Params, as_params, merged
@@ -121,6 +122,7 @@ def fit_many(
 
 def _memory(model: Model, rows: int) -> float:
     """The bytes that one member needs: under vmap, XLA keeps more than for a lone gradient."""
+    rows *= model.width + 1 if isinstance(model, SlopeModel) else 1
     return 1.6 * solver_of(model).memory(rows)[0]
 
 
