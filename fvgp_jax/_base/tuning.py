@@ -57,6 +57,10 @@ SLOW_SOLVES_UP_TO = 2000
 # compiling for it.
 PADDED_UP_TO = 4000
 
+# Slopes have a closed form for up to so many values and slopes, whose few copies take 200 MB. It
+# computes the missing slopes too, so it serves if that gives at most so many times the rows.
+RADIAL_UP_TO, RADIAL_SPARE = 2500, 2
+
 # The side of the squares whose diagonals give a host kernel's variances: fewer calls, more waste.
 DIAGONAL_BLOCK = 64
 

@@ -8,7 +8,7 @@ from fvgp_jax.data.data import Data
 from fvgp_jax.data.readings import as_readings
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
-from fvgp_jax.model.slopes import require_smooth
+from fvgp_jax.model.slopes import point_of, require_smooth
 from fvgp_jax.parameters.trees import Params, require_finite_params
 
 _ROWS_TRIED = 64  # of the kernel's matrix: all might not fit the memory
@@ -31,9 +31,10 @@ def require_finite_at(values: PyTree, prior: Prior, x: Array) -> None:
     leaves = jax.tree.leaves(values)
     if is_traced(leaves) or (finite := np.isfinite(sum(map(np.asarray, leaves)))).all():
         return
-    point = np.asarray(x)[np.argwhere(~finite)[0, 0]]
+    row = np.asarray(x)[np.argwhere(~finite)[0, 0]]
+    point = point_of(prior.model, row)
     try:
-        require_sound(prior.model, prior.params, point[None])
+        require_sound(prior.model, prior.params, row[None])
     except ValueError as error:
         raise ValueError(f"Cannot predict at {point}. {error}") from None
     raise ValueError(

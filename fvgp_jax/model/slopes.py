@@ -126,6 +126,11 @@ def are_values(model: Model, x: Array) -> Array:
     return split(x)[2] if isinstance(model, SlopeModel) else np.ones(len(x), bool)
 
 
+def point_of(model: Model, row: Array) -> Array:
+    """For a message: the point, (D,), of one row that may be a reading."""
+    return row[: model.width] if isinstance(model, SlopeModel) else row
+
+
 def _slope_noise(params: Params) -> Array:
     if not isinstance(params, dict) or SLOPE_NOISE not in params:
         raise ValueError(
@@ -146,7 +151,7 @@ def discrete_columns(model: Model, width: int) -> dict[int, str]:
 def _obstacles(model: Model, width: int) -> dict[int, str]:
     """The columns along which a model has no slope, each with the reason."""
     # Each column is named by its number. Features may mix them all.
-    columns = () if model.features else tuple(map(Column, range(width)))
+    columns = tuple(map(Column, range(width))) if model.features is None else ()
     reasons = {
         i: f"the kernel {as_kernel(part).name} is too rough to have one. {_SMOOTH_KERNELS}"
         for part, _, seen in parts_of(model.kernel, None, columns)

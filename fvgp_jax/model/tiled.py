@@ -27,6 +27,7 @@ from fvgp_jax._base.tuning import (
     for_size,
 )
 from fvgp_jax.model.prior import OnHost, Prior
+from fvgp_jax.model.radial import Radial
 from fvgp_jax.parameters.varied import Varied
 
 _IN_NUMPY = (None, means.zero, means.constant, means.linear, noise.constant)  # need no compiling
@@ -121,6 +122,9 @@ class Tiled(Prior):
     def upper_triangle(self, points: Array) -> np.ndarray:
         """The covariance matrix, (N, N), with zeros below the diagonal."""
         matrix = aligned_zeros((len(points), len(points)), points.dtype)
+        if radial := Radial.of(self.model, self.params, points):
+            np.copyto(matrix, radial.matrix(), where=_upper(len(points)))
+            return matrix
         if isinstance(self.model.kernel, OnHost):
             np.copyto(matrix, self.covariance(points, points), where=_upper(len(points)))
             return matrix
@@ -135,6 +139,8 @@ class Tiled(Prior):
 
     def pull_upper_triangle(self, points: Array, weights: np.ndarray) -> tuple[np.ndarray, Array]:
         """The gradient of Σ weights · `upper_triangle`: in the flattened params, and the points."""
+        if radial := Radial.of(self.model, self.params, points):
+            return radial.pull(weights), 0 * points
         if isinstance(self.model.kernel, OnHost):
             return self.model.kernel.pull((points, points), self.params, weights), 0 * points
         size = for_size(SQUARE_TILES, len(points))

@@ -3,11 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
 import fvgp_jax as fv
 from fvgp_jax import kernels as k
+from fvgp_jax._base.arrays import on_host
+from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.inference.problem import check_problem, posed
+from fvgp_jax.model.radial import Radial
 from fvgp_jax.numpyro import GaussianProcess
 
 RNG = np.random.default_rng(0)
@@ -51,7 +56,7 @@ def analytic(name, params):
     """The covariance of [value, slopes] at each point, from k, -k'/r and -(-k'/r)'/r."""
 
     def covariance(a, b):
-        rates = np.asarray(params["lengthscale"]) ** -2
+        rates = np.broadcast_to(params["lengthscale"], a.shape[1]) ** -2.0
         apart = a[:, None] - b[None]
         r, pull = np.sqrt(apart**2 @ rates), apart * rates
         if name == "squared_exponential":
@@ -121,11 +126,18 @@ def post():
     return fv.condition(MODEL, PARAMS, DATA)
 
 
-@pytest.mark.parametrize("name", ["squared_exponential", "matern32", "matern52"])
-def test_hartmann_matches_the_analytic_formulas(name):
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [
+        ("squared_exponential", k.squared_exponential),
+        ("matern52", k.matern52),
+        ("matern32", k.OnColumns(k.matern32, range(6))),  # by autodiff, not in closed form
+    ],
+)
+def test_hartmann_matches_the_analytic_formulas(name, kernel):
     points, params = np.random.default_rng(1).uniform(size=(60, 6)), params_for(6)
     x, (y, slopes) = points[:40], hartmann(points[:40])
-    post = fv.condition(fv.Model(getattr(k, name)), params, fv.Data(x, y, slopes=slopes))
+    post = fv.condition(fv.Model(kernel), params, fv.Data(x, y, slopes=slopes))
     Dense(analytic(name, params), params, x, y, slopes, 0).require_same(post, points[38:], 1e-8)
 
 
@@ -140,12 +152,29 @@ def test_slopes_are_predicted_without_observed_ones():
     dense(slopes=np.nan * X).require_same(post, NEW, 1e-8)
 
 
-def test_the_gradient_matches_differences_of_the_oracle():
-    gradient = jax.jit(jax.grad(lambda p, data: fv.log_likelihood(MODEL, p, data)))(PARAMS, DATA)
-    for name, value in PARAMS.items():
+def require_gradient(gradient, params, oracle):
+    for name, value in params.items():
         step = 1e-6 * value * np.random.default_rng(0).normal(size=np.shape(value))
-        up, down = (dense(PARAMS | {name: value + s}).log_likelihood for s in (step, -step))
+        up, down = (oracle(params | {name: value + s}).log_likelihood for s in (step, -step))
         assert_allclose(np.sum(gradient[name] * step), (up - down) / 2, 1e-5)
+
+
+def test_the_compiled_gradient_matches_differences_of_the_oracle():
+    gradient = jax.jit(jax.grad(lambda p, data: fv.log_likelihood(MODEL, p, data)))(PARAMS, DATA)
+    require_gradient(gradient, PARAMS, dense)
+
+
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("squared_exponential", 0.5), ("matern32", [0.4, 0.7]), ("matern52", [0.4, 0.7])],
+)
+def test_the_closed_form_gradient_matches_them_at_repeated_points(name, lengths):
+    rows = {"x": np.vstack([X, X, X + 0.1]), "y": np.tile(Y, 3), "slopes": np.tile(SLOPES, (3, 1))}
+    params, data = on_host(PARAMS | {"lengthscale": np.array(lengths)}), fv.Data(**rows)
+    prior, table = posed(check_problem(fv.Model(getattr(k, name)), data), params, data)
+    assert prior.eager and Radial.of(prior.model, params, table.x)
+    gradient = ravel_pytree(params)[1](gradient_of(prior, table)[1])
+    require_gradient(gradient, params, lambda p: Dense(analytic(name, p), p, known=0, **rows))
 
 
 def test_features_a_mean_and_an_own_kernel_match_differences():
@@ -279,7 +308,7 @@ def with_root(profile, root):
 )
 def test_an_own_kernel_without_slopes_is_refused(kernel):
     with pytest.raises(ValueError, match="kernel has no slopes"):
-        fv.condition(fv.Model(kernel), PARAMS, DATA)
+        fv.log_likelihood(fv.Model(kernel), PARAMS, DATA)
 
 
 @pytest.mark.parametrize(
