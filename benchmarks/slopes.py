@@ -7,6 +7,7 @@ fits maximise the plain likelihood from our start and within our bounds.
 
 import numpy as np
 import scipy.optimize
+from threadpoolctl import threadpool_info
 
 from benchmarks.harness import (
     arguments,
@@ -105,6 +106,7 @@ class Gpytorch:
         import gpytorch as gp
         import torch
 
+        torch.set_num_threads(min(pool["num_threads"] for pool in threadpool_info()))
         torch.set_default_dtype(torch.float64)
         for exact in gp.settings.fast_computations(False, False, False), gp.settings.debug(False):
             exact.__enter__()
@@ -148,7 +150,7 @@ class Gpytorch:
 
         return -scipy.optimize.minimize(loss, start, jac=True, bounds=bounds).fun
 
-    def moments(self, outputs, block=100):
+    def moments(self, outputs, block=50):
         """It predicts values and slopes together, and is fastest in blocks of about this size."""
         self.assign(FIXED)
         model = self.model.requires_grad_(False).eval()
@@ -185,7 +187,7 @@ def measure(library, kernel, size, task, start_and_bounds):
 def main():
     args = arguments(
         __doc__,
-        sizes=[40, 200],
+        sizes=[40, 100],
         kernels=["squared_exponential", "matern52"],
         tasks=["gradient", "fit", "values", "slopes"],
     )

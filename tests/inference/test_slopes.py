@@ -154,7 +154,7 @@ def test_slopes_are_predicted_without_observed_ones():
 
 def require_gradient(gradient, params, oracle):
     for name, value in params.items():
-        step = 1e-6 * value * np.random.default_rng(0).normal(size=np.shape(value))
+        step = 1e-4 * value * np.random.default_rng(0).normal(size=np.shape(value))
         up, down = (oracle(params | {name: value + s}).log_likelihood for s in (step, -step))
         assert_allclose(np.sum(gradient[name] * step), (up - down) / 2, 1e-5)
 
