@@ -72,6 +72,8 @@ def _data(
     **arrays: Any,
 ) -> Data:
     data = Data.of_arrays(schema, **arrays)
+    if unknown := arrays.keys() - set(Data._leaves):
+        raise ValueError(f"its data has the unknown arrays {sorted(unknown)}")
     like_x = dict.fromkeys(("x", *SLOPES), data.x.shape)
     if any(a.shape != like_x.get(name, data.x.shape[:-1]) for name, a in arrays.items()):
         raise ValueError("the arrays of its data have unlike lengths")
