@@ -6,9 +6,11 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, PyTree, is_traced, on_host
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.inputs import refuse_rows
+from fvgp_jax.data.readings import as_readings
 from fvgp_jax.likelihoods.base import as_likelihood
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.slopes import point_of, require_smooth
 from fvgp_jax.parameters.trees import Params, require_finite_params
 
 _ROWS_TRIED = 64  # of the kernel's matrix: all might not fit the memory
@@ -19,7 +21,7 @@ def require_factorized(usable: Array, model: Model, params: Params, data: Data) 
     if is_traced(usable) or usable:
         return
     require_finite_params(params)
-    require_sound(model, params, data.filled().x)
+    require_sound(model, params, as_readings(data).filled().x)
     if model.likelihood is not None:
         _explain_sites(model, params, on_host(data.plain()).filled())
     raise np.linalg.LinAlgError(
@@ -50,9 +52,10 @@ def require_finite_at(values: PyTree, prior: Prior, x: Array) -> None:
     leaves = jax.tree.leaves(values)
     if is_traced(leaves) or (finite := np.isfinite(sum(map(np.asarray, leaves)))).all():
         return
-    point = np.asarray(x)[np.argwhere(~finite)[0, 0]]
+    row = np.asarray(x)[np.argwhere(~finite)[0, 0]]
+    point = point_of(prior.model, row)
     try:
-        require_sound(prior.model, prior.params, point[None])
+        require_sound(prior.model, prior.params, row[None])
     except ValueError as error:
         raise ValueError(f"Cannot predict at {point}. {error}") from None
     raise ValueError(
@@ -65,6 +68,7 @@ def require_finite_at(values: PyTree, prior: Prior, x: Array) -> None:
 def require_sound(model: Model, params: Params, x: Array) -> None:
     """Raise an error that names the piece of the model that is not finite at x, (N, D), if any."""
     prior, x = Prior(model, on_host(params)), on_host(x)
+    require_smooth(model, prior.params, x)
     points = prior.points(x)
     parts = {
         "features": points,
