@@ -8,7 +8,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, namespace
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.problem import system_of
-from fvgp_jax.inference.sites import Approximation, Observed, expectations, first_sites
+from fvgp_jax.inference.sites import Approximation, Observed, constants, expectations, first_sites
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import plan_of
@@ -67,6 +67,7 @@ class Bound(NamedTuple):
 
     prior: Prior
     observed: Observed
+    constants: Array
     mean: Array
     variance: Array
     smoothed: Callable[[Array, Array], Smoothed]
@@ -77,7 +78,8 @@ class Bound(NamedTuple):
         sites = system_of(prior, data)[0]
         variance, smoothed = solver_of(prior.model).smoother(prior, plan, sites)
         variance = variance + sites.finite_noise + np.finfo(variance.dtype).tiny ** 0.5
-        return Bound(prior, Observed.of(data), prior.mean(data.x), variance, smoothed)
+        observed, mean = Observed.of(data), prior.mean(data.x)
+        return Bound(prior, observed, constants(prior, observed, mean), mean, variance, smoothed)
 
     def starting(self, start: Approximation) -> Array:
         """Its sites, or first ones where it has none, with slopes at the prior's mean: (2, N)."""
@@ -105,7 +107,7 @@ class Bound(NamedTuple):
         counts = diagonal != 0
         own = 1 - noise * diagonal  # the share of a row's precision that is its site's
         variance = xp.clip(noise * own, eps**2 * self.variance, self.variance)
-        constant = (xp.sum(own - xp.log(precision), where=counts) - log_det) / 2
+        constant = (xp.sum(2 * self.constants + own - xp.log(precision), where=counts) - log_det) / 2
         cancelled = noise * xp.abs(slope * (slope - solved))
 
         def with_mean(mean: Array, solved: Array) -> Point:

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, PyTree, namespace
+from fvgp_jax._base.arrays import Array, PyTree, namespace, on_host
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
+from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.tuning import ROW_BLOCKS, for_size
 from fvgp_jax.data.data import Data
 from fvgp_jax.likelihoods.base import Likelihood, as_likelihood
@@ -76,7 +77,7 @@ class Observed(NamedTuple):
         return Observed(*(xp.where(data.valid, part, xp.asarray(part)[first]) for part in parts))
 
 
-def _per_row[T](function: Callable[..., T]) -> Callable[[Prior, Observed, Array, Array], T]:
+def _per_row[T](function: Callable[..., T]) -> Callable[..., T]:
     """From a function of one row, one of a prior and all rows. If eager, it compiles one block."""
 
     @jit(static_argnums=0)
@@ -97,7 +98,7 @@ def _per_row[T](function: Callable[..., T]) -> Callable[[Prior, Observed, Array,
 def expectations(
     likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
 ) -> tuple[Array, Array, Array]:
-    """The expected log likelihood, and the precision and the slope of the site that it asks for."""
+    """The expected `log_shape`, and the precision and the slope of the site that it asks for."""
     expected = partial(likelihood.expected, row.y, size=row.size, params=params)
     value, (slope, d_variance) = jax.value_and_grad(expected, (0, 1))(mean, variance)
     return value, -2 * d_variance, slope
@@ -109,31 +110,47 @@ def first_sites(
 ) -> tuple[Array, Array]:
     """For the prior's moments, a precision and a centre: the peak, unless the mean is likelier."""
     centre, width = likelihood.peak(row.y, row.size, params)
-    at_centre, at_mean = (likelihood.log_prob(row.y, f, row.size, params) for f in (centre, mean))
+    at_centre, at_mean = (likelihood.log_shape(row.y, f, row.size, params) for f in (centre, mean))
     stays = at_mean > at_centre - (centre - mean) ** 2 / (2 * variance)
     noise = width**2 + _FIRST_NOISE * variance * (not likelihood.log_concave)
     return 1 / noise, jnp.where(stays, mean, centre)
 
 
 @_per_row
-def _gradients(
-    likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
-) -> Params:
-    return jax.grad(partial(likelihood.expected, row.y, mean, variance, row.size))(params)
+def constants(likelihood: Likelihood, params: Params, row: Observed, mean: Array) -> Array:
+    """What the `expectations` lack of the expected log likelihood."""
+    return likelihood.log_constant(row.y, row.size, params) + jnp.zeros_like(mean)
+
+
+def _total(params: Params, likelihood: Likelihood, rows: Observed, mean: Array, variance: Array) -> Array:
+    def of_row(row: Observed, mean: Array, variance: Array) -> Array:
+        shape = likelihood.expected(row.y, mean, variance, row.size, own)
+        return shape + likelihood.log_constant(row.y, row.size, own)
+
+    own, counts = likelihood.own(params), variance > 0
+    return jnp.sum(jax.vmap(of_row)(rows, mean, jnp.where(counts, variance, 1)), where=counts)
+
+
+_gradient = jit(jax.grad(_total), static_argnums=1)
 
 
 def expected_total(prior: Prior, data: Data, found: Approximation) -> Array:
     """The part of the bound that the likelihood's parameters enter, with f held as it was found."""
-    counts = found.variance > 0
-    moments = found.mean, jnp.where(counts, found.variance, 1)
-    return jnp.sum(expectations(prior, Observed.of(data), *moments)[0], where=counts)
+    likelihood = as_likelihood(prior.model.likelihood)
+    return _total(prior.params, likelihood, Observed.of(data), found.mean, found.variance)
 
 
 def expected_gradient(prior: Prior, data: Data, found: Approximation) -> Array | float:
     """In an eager call: the gradient of `expected_total` in the flattened params, (P,)."""
-    if not jax.tree.leaves(as_likelihood(prior.model.likelihood).own(prior.params)):
+    likelihood = as_likelihood(prior.model.likelihood)
+    if not jax.tree.leaves(own := likelihood.own(prior.params)):
         return 0.0
-    slopes = _gradients(prior, Observed.of(data), found.mean, found.variance)
-    own = jax.tree.map(lambda leaf: np.asarray(leaf)[found.variance > 0].sum(axis=0), slopes)
-    whole = jax.tree.map(np.zeros_like, prior.params) | own if type(own) is dict else own
+    size = for_size(ROW_BLOCKS, count := len(data.y))
+    count += -count % size
+    rows = jax.tree.map(lambda a: pad_rows(a, count, repeat=True), (Observed.of(data), found.mean))
+    rows = *rows, pad_rows(found.variance, count)
+    blocks = (take(rows, slice(start, start + size)) for start in range(0, count, size))
+    parts = on_host([_gradient(own, likelihood, *block) for block in blocks])
+    slopes = jax.tree.map(lambda *leaves: sum(leaves), *parts)
+    whole = jax.tree.map(np.zeros_like, prior.params) | slopes if type(own) is dict else slopes
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(whole)])

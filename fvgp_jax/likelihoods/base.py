@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -40,8 +41,16 @@ class Likelihood:
     size: str | None = None
     log_concave: ClassVar[bool] = False
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+        """log p, less `log_constant`."""
         raise NotImplementedError
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array | float:
+        """Terms without f. Inside an integral, gamma functions would take seconds to compile."""
+        return 0.0
+
+    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+        return self.log_constant(y, size, params) + self.log_shape(y, f, size, params)
 
     def own(self, params: Params) -> Params:
         """The part of the params that it may read. Compiled code for it then serves any kernel."""
@@ -65,14 +74,14 @@ class Likelihood:
     def expected(
         self, y: Array, mean: Array, variance: Array, size: Array, params: Params
     ) -> Array:
-        """The mean of log p over a normal f, or a lower bound. It never grows with the variance."""
+        """The mean of `log_shape` over a normal f, or a lower bound. It never grows with the variance."""
         rule = quadrature.expected if self.log_concave else quadrature.expected_without_gain
-        return rule(lambda f: self.log_prob(y, f, size, params), mean, variance)
+        return rule(lambda f: self.log_shape(y, f, size, params), mean, variance)
 
     def log_marginal(self, y: Array, mean: Array, std: Array, size: Array, params: Params) -> Array:
         """log p(y), for a normal f."""
-        peak = self.peak(y, size, params)
-        return quadrature.log_mean(lambda f: self.log_prob(y, f, size, params), mean, std, *peak)
+        shape, peak = partial(self.log_shape, y, size=size, params=params), self.peak(y, size, params)
+        return self.log_constant(y, size, params) + quadrature.log_mean(shape, mean, std, *peak)
 
 
 @dataclass(frozen=True)
@@ -88,7 +97,7 @@ class _Function(Likelihood):
         )
         vars(self).update(size=size, name=getattr(function, "__name__", "this likelihood"))
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         try:
             value = self.function(y, f, params, **{self.size: size} if self.size else {})
         except KeyError as missing:

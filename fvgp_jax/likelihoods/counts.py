@@ -41,9 +41,11 @@ class _Binomial(_Counts):
 
     name, size = "binomial", "trials"
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        orders = gammaln(size + 1) - gammaln(y + 1) - gammaln(size - y + 1)
-        return orders + _log_odds_terms(y, size - y, f)
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+        return _log_odds_terms(y, size - y, f)
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array | float:
+        return _log_gamma_ratio(size + 1, y + 1, size - y + 1)
 
     def latent(self, hints: Hints, size: Array, params: Params) -> Array:
         xp, count = hints.xp, hints.valid.sum(dtype=size.dtype)
@@ -69,7 +71,7 @@ class _Binomial(_Counts):
         return size * success, size * (success * failure + (size - 1) * between)
 
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        return jnp.log(size - y) + log_sigmoid(f) + self.log_prob(y, f, size, params)
+        return jnp.log(size - y) + log_sigmoid(f)
 
     def rate(self, f: Array) -> Array:
         return jax.nn.sigmoid(f)
@@ -85,6 +87,11 @@ def _log_odds_terms(successes: Array, failures: Array, f: Array) -> Array:
     return successes * f - (successes + failures) * jax.nn.softplus(f)
 
 
+def _log_gamma_ratio(above: Array, *below: Array) -> Array:
+    logs = gammaln(jnp.stack([above, *(part + 0 * above for part in below)]))  # compiled once
+    return logs[0] - logs[1:].sum(axis=0)
+
+
 def _log_odds_peak(successes: Array, failures: Array) -> Peak:
     return Peak(jnp.log(successes / failures), jnp.sqrt(1 / successes + 1 / failures))
 
@@ -94,8 +101,11 @@ class _Bernoulli(_Binomial):
 
     name, size = "bernoulli", None
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return log_sigmoid((2 * y - 1) * f)
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array | float:
+        return 0.0
 
     def impossible(self, y: Array, size: Array) -> dict[str, Array]:
         rule = "is 0 or 1, or a boolean such as labels == 'yes' (GPClassifier takes any labels)"
@@ -107,8 +117,12 @@ class _Poisson(_Counts):
 
     name, size = "poisson", "exposure"
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return self.expected(y, f, 0 * f, size, params)
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array:
+        base = jnp.maximum(y, 1)
+        return y * jnp.log(base) - base - gammaln(y + 1)
 
     def expected(
         self, y: Array, mean: Array, variance: Array, size: Array, params: Params
@@ -116,8 +130,7 @@ class _Poisson(_Counts):
         """Measured from log y, so that the large terms of a large count cancel beforehand."""
         base = jnp.maximum(y, 1)
         excess = mean + _log(size) - jnp.log(base)
-        at_base = y * jnp.log(base) - base - gammaln(y + 1)
-        return at_base + (y * excess - base * jnp.expm1(excess + variance / 2))
+        return y * excess - base * jnp.expm1(excess + variance / 2)
 
     def latent(self, hints: Hints, size: Array, params: Params) -> Array:
         xp, count = hints.xp, hints.valid.sum(dtype=size.dtype)
@@ -138,7 +151,7 @@ class _Poisson(_Counts):
         return count, count + count**2 * jnp.expm1(std**2)
 
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        return f + _log(size) + self.log_prob(y, f, size, params)
+        return f + _log(size)
 
     def rate(self, f: Array) -> Array:
         return jnp.exp(f)
@@ -160,10 +173,13 @@ class _NegativeBinomial(_Poisson):
     name, reads = "negative_binomial", ("dispersion",)
     expected = Family.expected
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         shape = 1 / params["dispersion"]
-        orders = gammaln(y + shape) - gammaln(shape) - gammaln(y + 1)
-        return orders + _log_odds_terms(y, shape, f + _log(size) - jnp.log(shape))
+        return _log_odds_terms(y, shape, f + _log(size) - jnp.log(shape))
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array:
+        shape = 1 / params["dispersion"]
+        return _log_gamma_ratio(y + shape, shape, y + 1)
 
     def defaults(self, hints: Hints) -> Defaults:
         start = np.asarray(0.1, hints.y.dtype)
@@ -180,7 +196,7 @@ class _NegativeBinomial(_Poisson):
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         shape = 1 / params["dispersion"]
         chance = log_sigmoid(f + _log(size) - jnp.log(shape))
-        return jnp.log(y + shape) + chance + self.log_prob(y, f, size, params)
+        return jnp.log(y + shape) + chance
 
     def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
         (key, rate_key), shape = jax.random.split(key), 1 / params["dispersion"]

@@ -50,7 +50,10 @@ class Family(Likelihood):
         raise NotImplementedError
 
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        """The log of -d P(Y ≤ y | f) / df: Y ≤ y if f is below a threshold of this density."""
+        """Y ≤ y if f is below a threshold of the density -d P(Y ≤ y | f) / df.
+
+        This is the log of that over p(y | f).
+        """
         raise NotImplementedError
 
     def rate(self, f: Array) -> Array:
@@ -74,8 +77,12 @@ class Family(Likelihood):
         """P(Y ≤ y)."""
         below, above = y < 0 if self.discrete else y == -jnp.inf, y >= self.largest(size)
         inside = jnp.where(below | above, 0, jnp.floor(y) if self.discrete else y)
-        density = functools.partial(self.log_threshold, inside, size=size, params=params)
-        chance = quadrature.chance_below(density, mean, std, *self.peak(inside, size, params))
+
+        def density(f: Array) -> Array:
+            return self.log_shape(inside, f, size, params) + self.log_threshold(inside, f, size, params)
+
+        log_chance = quadrature.log_chance_below(density, mean, std, *self.peak(inside, size, params))
+        chance = jnp.minimum(jnp.exp(log_chance + self.log_constant(inside, size, params)), 1)
         return jnp.where(jnp.isnan(y), y, jnp.where(below, 0, jnp.where(above, 1, chance)))
 
     def quantile(self, q: Array, mean: Array, std: Array, size: Array, params: Params) -> Array:

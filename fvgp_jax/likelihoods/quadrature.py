@@ -13,7 +13,7 @@ type Function = Callable[[Array], Array]
 
 _HERMITE = np.polynomial.hermite_e.hermegauss(20)
 _LEGENDRE = np.polynomial.legendre.leggauss(6)
-_FADING = 0.1  # spreads the end of the variance's cost over about half a scale of Student's t
+_FADING = 3.0  # the width of the join; a narrower one is stiff, and takes twice the iterations
 
 # The ends of panels: around a normal density in its standard deviations, and around a peak in
 # asinh of its widths, which reaches far into a heavy tail.
@@ -23,27 +23,25 @@ _MODE_RANGE, _MODE_STEPS = 20.0, 40  # of a bisection in asinh of standard devia
 
 
 def _at_nodes(function: Function, mean: Array, variance: Array) -> tuple[Array, Array]:
-    """The standard normal nodes, and the function's values there times their weights."""
+    """The weights of nodes that are symmetric about the mean, and the function's values there."""
     nodes, weights = (part.astype(mean.dtype) for part in _HERMITE)
-    return nodes, weights / weights.sum() * jax.vmap(function)(mean + jnp.sqrt(variance) * nodes)
+    return weights / weights.sum(), jax.vmap(function)(mean + jnp.sqrt(variance) * nodes)
 
 
 def expected(function: Function, mean: Array, variance: Array) -> Array:
     """The function's mean, if it is smooth over a standard deviation."""
-    return _at_nodes(function, mean, variance)[1].sum()
+    return jnp.sum(jnp.multiply(*_at_nodes(function, mean, variance)))
 
 
 def expected_without_gain(function: Function, mean: Array, variance: Array) -> Array:
     """`expected`, but where the function is convex, its value at the mean, which is lower.
 
     There a wider normal would gain, and so ask for a site of negative precision. The two pieces
-    join smoothly, over a range that the first and third derivatives set, and that is empty for a
-    parabola.
+    join smoothly where some pairs of nodes gain and others lose, so a concave function is exact.
     """
-    z, terms = _at_nodes(function, mean, variance)
-    at_mean = function(mean)
-    cost = at_mean - terms.sum()
-    squared = _FADING**2 * jnp.abs((z @ terms) * ((z**3 - 3 * z) @ terms))
+    (weights, values), at_mean = _at_nodes(function, mean, variance), function(mean)
+    gains = (values + values[::-1]) / 2 - at_mean
+    cost, squared = -weights @ gains, _FADING**2 * weights @ jnp.maximum(gains, 0) ** 2
     fades = (cost > 0) & (cost**2 < squared)
     share = jnp.where(fades, cost / jnp.sqrt(jnp.where(fades, squared, 1)), cost > 0)
     return at_mean - cost * share * (2 - share)
@@ -89,7 +87,7 @@ def log_mean(log_function: Function, mean: Array, std: Array, centre: Array, wid
     )
 
 
-def chance_below(
+def log_chance_below(
     log_density: Function, mean: Array, std: Array, centre: Array, width: Array
 ) -> Array:
     """That f is below a threshold of this density, which has one peak."""
@@ -98,4 +96,4 @@ def chance_below(
         return log_density(f) + jnp.log(jax.scipy.special.ndtr((f - mean) / std))
 
     ends = mean + std * _NORMAL_ENDS.astype(mean.dtype)
-    return jnp.minimum(jnp.exp(_log_sum(log_term, ends, centre, width)), 1)
+    return _log_sum(log_term, ends, centre, width)

@@ -21,8 +21,14 @@ class _StudentT(Family):
 
     name, reads = "student_t", ("scale", "degrees_of_freedom")
 
-    def log_prob(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        return jax.scipy.stats.t.logpdf(y, params["degrees_of_freedom"], f, params["scale"])
+    def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
+        degrees = params["degrees_of_freedom"]
+        return -(degrees + 1) / 2 * jnp.log1p(((y - f) / params["scale"]) ** 2 / degrees)
+
+    def log_constant(self, y: Array, size: Array, params: Params) -> Array:
+        degrees = params["degrees_of_freedom"]
+        above, below = jax.scipy.special.gammaln(jnp.stack([degrees + 1, degrees]) / 2)
+        return above - below - jnp.log(params["scale"] * jnp.sqrt(jnp.pi * degrees))
 
     def defaults(self, hints: Hints) -> Defaults:
         spread = hints.spread(hints.y)
@@ -49,7 +55,7 @@ class _StudentT(Family):
         return jnp.where(degrees > 1, mean, jnp.nan), std**2 + noise
 
     def log_threshold(self, y: Array, f: Array, size: Array, params: Params) -> Array:
-        return self.log_prob(y, f, size, params)
+        return 0 * f
 
     def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
         errors = jax.random.t(key, params["degrees_of_freedom"], f.shape, f.dtype)
