@@ -25,7 +25,6 @@ TABLES = {
     "crabs": ("MASS", "crabs", "sex", ["index"]),
     "biopsy": ("MASS", "biopsy", "class", ["ID"]),
     "credit_card": ("AER", "CreditCard", "card", ["share", "expenditure"]),
-    "mortgages": ("AER", "HMDA", "deny", []),
 }
 
 

@@ -47,11 +47,15 @@ def ours(kind, x, y, x_new, points):
 
     solver = fv.Inducing(points) if x.shape[1] > 1 else None
     model, data = fv.Model(likelihood=getattr(fv.likelihoods, kind), solver=solver), fv.Data(x, y)
-    return map(np.asarray, fv.predict(fv.condition(model, fv.fit(model, data), data), x_new))
+    found = fv.fit(model, data, tolerance=5e-7 * len(y))  # no looser than GPBoost's default
+    return map(np.asarray, fv.predict(fv.condition(model, found, data), x_new))
 
 
 def gpboost(kind, x, y, x_new, points):
-    """In one dimension the points' own order and a Cholesky factor are its fastest settings."""
+    """In one dimension the points' own order and a Cholesky factor are its fastest settings.
+
+    In two it simulates the variances. The default of 1,000 draws would take longer than the fit.
+    """
     import gpboost
 
     series = {
@@ -69,6 +73,7 @@ def gpboost(kind, x, y, x_new, points):
         **series if x.shape[1] == 1 else {},
     )
     model.fit(y=y[order], X=np.ones((len(y), 1)))
+    model.set_prediction_data(nsim_var_pred=50)
     found = model.predict(
         gp_coords_pred=x_new,
         X_pred=np.ones((len(x_new), 1)),
@@ -96,7 +101,7 @@ if __name__ == "__main__":
         __doc__,
         problems=["counts", "smooth", "detailed"],
         libraries=["ours", "gpboost"],
-        points=[500],
+        points=[200, 500],
         folder=[""],
     )
     header("Problem", "Library", "Log loss", "Seconds", "GB")

@@ -1,7 +1,7 @@
 """The evidence lower bound for given sites, and how the likelihood would change those."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -72,14 +72,14 @@ class Bound(NamedTuple):
     variance: Array
     smoothed: Callable[[Array, Array], Smoothed]
 
-    @staticmethod
-    def of(prior: Prior, data: Data) -> Bound:
+    @classmethod
+    def of(cls, prior: Prior, data: Data) -> Self:
         plan, data = plan_of(data), data.plain().filled()
         sites = system_of(prior, data)[0]
         variance, smoothed = solver_of(prior.model).smoother(prior, plan, sites)
         variance = variance + sites.finite_noise + np.finfo(variance.dtype).tiny ** 0.5
         observed, mean = Observed.of(data), prior.mean(data.x)
-        return Bound(prior, observed, constants(prior, observed, mean), mean, variance, smoothed)
+        return cls(prior, observed, constants(prior, observed, mean), mean, variance, smoothed)
 
     def starting(self, start: Approximation) -> Array:
         """Its sites, or first ones where it has none, with slopes at the prior's mean: (2, N)."""
@@ -89,12 +89,15 @@ class Bound(NamedTuple):
         centre, slope = xp.where(known, start.mean, centre), xp.where(known, start.slope, 0)
         return xp.stack([precision, slope + precision * (centre - self.mean)])
 
-    def asked(self, mean: Array, variance: Array) -> tuple[Array, Array, Array]:
-        """The `expectations`, with a precision that is never quite 0."""
-        value, precision, slope = expectations(self.prior, self.observed, mean, variance)
-        share = _FLATTEST[mean.dtype]
-        least = share * (slope**2 + share / self.variance)
-        return value, namespace(value).maximum(precision, least), slope
+    def asked(self, now: Approximation) -> tuple[Array, Array, Array]:
+        """The `expectations`, for variances above 0."""
+        value, precision, slope = expectations(self.prior, self.observed, now.mean, now.variance)
+        return value, self.floored(precision, slope), slope
+
+    def floored(self, precision: Array, slope: Array) -> Array:
+        """A site's precision is never negative, nor quite 0."""
+        share = _FLATTEST[slope.dtype]
+        return namespace(slope).maximum(precision, share * (slope**2 + share / self.variance))
 
     def at(self, sites: Array, mean: Array, solved: Array) -> Factored:
         """For sites, (2, N), whose slopes are taken at a mean that is the prior's plus K `solved`.
@@ -107,11 +110,13 @@ class Bound(NamedTuple):
         counts = diagonal != 0
         own = 1 - noise * diagonal  # the share of a row's precision that is its site's
         variance = xp.clip(noise * own, eps**2 * self.variance, self.variance)
-        constant = (xp.sum(2 * self.constants + own - xp.log(precision), where=counts) - log_det) / 2
+        constant = (
+            xp.sum(2 * self.constants + own - xp.log(precision), where=counts) - log_det
+        ) / 2
         cancelled = noise * xp.abs(slope * (slope - solved))
 
         def with_mean(mean: Array, solved: Array) -> Point:
-            value, *asked = self.asked(mean, variance)
+            value, *asked = self.asked(Approximation(precision, solved, mean, variance, constant))
             bound = constant + xp.sum(value - solved * (mean - self.mean) / 2, where=counts)
             wanted = xp.where(counts[None], xp.stack([asked[0] - precision, asked[1] - solved]), 0)
             bound = xp.where(xp.isfinite(bound + wanted.sum()), bound, -np.inf)

@@ -106,22 +106,27 @@ def _step(bound: Bound, enough: Enough, now: _Ascent) -> _Ascent:
     length = xp.where(better, xp.minimum(_LONGER * now.length, 1), shorter)
     best = select(better | is_first, new, old)
     least = xp.minimum(now.least, best.gains.sum())
-    # A step that gains nothing though it was taken counts for several that failed.
-    idle = xp.where((gain > rounding) | (least < now.least / 2), 0, now.idle + 1 + 4 * better)
+    # A step that was taken and gained nothing counts for two that failed.
+    idle = xp.where((gain > rounding) | (least < now.least / 2), 0, now.idle + 1 + better)
     trial = _next_sites(best, moves, changes, length)
     return _Ascent(best, trial, moves, changes, length, least, idle.astype(np.int32), now.steps + 1)
 
 
-@compiled_unless_eager
+@partial(compiled_unless_eager, static="rule")
 def best_sites(
-    prior: Prior, data: Data, start: Approximation, tolerance: Array, share: Array
+    prior: Prior,
+    data: Data,
+    start: Approximation,
+    tolerance: Array,
+    share: Array,
+    rule: type[Bound] = Bound,
 ) -> Approximation:
     """The best approximation, from the sites of `start`. It is not differentiable.
 
     It ends when what is left to gain is below `tolerance`, or below this share of the difference
     from the start's bound.
     """
-    bound = Bound.of(prior, data)
+    bound = rule.of(prior, data)
     trial = bound.starting(start)
     xp = namespace(trial)
     zeros, zero = xp.zeros((_MEMORY, *trial.shape), trial.dtype), xp.zeros((), trial.dtype)

@@ -20,6 +20,7 @@ from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.tuning import ROW_BLOCKS, for_size
 from fvgp_jax.data.data import Data
+from fvgp_jax.likelihoods import quadrature
 from fvgp_jax.likelihoods.base import Likelihood, as_likelihood
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.parameters.trees import Params
@@ -105,6 +106,16 @@ def expectations(
 
 
 @_per_row
+def tilted_moments(
+    likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
+) -> tuple[Array, Array]:
+    """How far the likelihood moves the mean of a normal f, and what variance it leaves."""
+    shape = partial(likelihood.log_shape, row.y, size=row.size, params=params)
+    peak = likelihood.peak(row.y, row.size, params)
+    return quadrature.tilted_moments(shape, mean, variance**0.5, *peak)
+
+
+@_per_row
 def first_sites(
     likelihood: Likelihood, params: Params, row: Observed, mean: Array, variance: Array
 ) -> tuple[Array, Array]:
@@ -122,7 +133,9 @@ def constants(likelihood: Likelihood, params: Params, row: Observed, mean: Array
     return likelihood.log_constant(row.y, row.size, params) + jnp.zeros_like(mean)
 
 
-def _total(params: Params, likelihood: Likelihood, rows: Observed, mean: Array, variance: Array) -> Array:
+def _total(
+    params: Params, likelihood: Likelihood, rows: Observed, mean: Array, variance: Array
+) -> Array:
     def of_row(row: Observed, mean: Array, variance: Array) -> Array:
         shape = likelihood.expected(row.y, mean, variance, row.size, own)
         return shape + likelihood.log_constant(row.y, row.size, own)

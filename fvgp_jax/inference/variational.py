@@ -13,29 +13,53 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.sparse.linalg import gmres
 
-from fvgp_jax._base.arrays import Array, PyTree, is_eager
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, on_host
 from fvgp_jax._base.closures import hoist
+from fvgp_jax._base.control import select
 from fvgp_jax._base.precision import full_precision, jit
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.bound import Bound
+from fvgp_jax.inference.matching import Matching
 from fvgp_jax.inference.natural_gradient import best_sites
 from fvgp_jax.inference.sites import Approximation, expected_total, gaussian
+from fvgp_jax.likelihoods.base import as_likelihood
+from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.solvers.exact import solver_of
 
 # What may be left to gain, in nats. The sites, and so a gradient, are off by about its root.
 PRECISE = {np.dtype(np.float64): 1e-13, np.dtype(np.float32): 1e-5}
+ROUGH = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}  # if only the bound matters
 _KRYLOV, _RESTARTS = 30, 10
 
 
 def approximate(prior: Prior, data: Data) -> Approximation:
-    """The best approximation. Take derivatives of its bound through `lower_bound`."""
-    return _from_nothing(prior, data) if is_eager() else _approximate(prior, data)
+    """The posterior's approximation. Take derivatives of its bound through `lower_bound`."""
+    return _refined(prior, data) if is_eager() else _approximate(prior, data)
 
 
 @jit
 def _approximate(prior: Prior, data: Data) -> Approximation:
-    found = _constant(prior, data)
-    return _attached(*_hoisted_step(prior, data, found), found)
+    found = _constant(_refined, prior, data)
+    return _attached(*_hoisted_step(_last_rule(prior.model), prior, data, found), found)
+
+
+def unrefined(prior: Prior, data: Data) -> Approximation:
+    """That of the bound, without derivatives."""
+    return _constant(_from_nothing, prior, data)
+
+
+def _last_rule(model: Model) -> type[Bound]:
+    """Matching needs each row's posterior without its own site, which a low rank cannot give."""
+    return Matching if as_likelihood(model.likelihood).sharp and solver_of(model).exact else Bound
+
+
+def _refined(prior: Prior, data: Data) -> Approximation:
+    if _last_rule(prior.model) is Bound:
+        return _from_nothing(prior, data)
+    first = on_host(_from_nothing(prior, data, ROUGH))
+    found = best_sites(prior, data, first, *_ends(data, PRECISE), rule=Matching)
+    return found._replace(bound=select(on_host(found.bound) > -np.inf, first.bound, found.bound))
 
 
 def lower_bound(log_density: Callable[[Prior, Data], Array], prior: Prior, data: Data) -> Array:
@@ -51,28 +75,35 @@ def _lower_bound(log_density: Callable[[Prior, Data], Array], prior: Prior, data
         regression = log_density(gaussian(prior), found.regression(data))
         return regression + expected_total(prior, data, found)
 
-    found = _constant(prior, data)
+    found = _constant(_from_nothing, prior, data)
     (step, read), (closed, values) = (
-        _hoisted_step(prior, data, found),
+        _hoisted_step(Bound, prior, data, found),
         hoist(with_its_slopes, found),
     )
     return _bound(step, closed, (read, values), found)
 
 
-def _from_nothing(prior: Prior, data: Data) -> Approximation:
-    tolerance = np.array([PRECISE[data.y.dtype], 0], data.y.dtype)
-    return best_sites(prior, data, Approximation.nothing(data), *tolerance)
+def _ends(data: Data, tolerance: dict[Any, float]) -> Array:
+    return np.array([tolerance[data.y.dtype], 0], data.y.dtype)
 
 
-def _constant(prior: Prior, data: Data) -> Approximation:
-    closed, values = hoist(lambda: _from_nothing(prior, data))
+def _from_nothing(prior: Prior, data: Data, tolerance: dict[Any, float] = PRECISE) -> Approximation:
+    return best_sites(prior, data, Approximation.nothing(data), *_ends(data, tolerance))
+
+
+def _constant(solve: Callable[..., Approximation], prior: Prior, data: Data) -> Approximation:
+    if is_eager():
+        return solve(prior, data)
+    closed, values = hoist(lambda: solve(prior, data))
     return closed(jax.lax.stop_gradient(values))
 
 
-def _hoisted_step(prior: Prior, data: Data, found: Approximation) -> tuple[Any, list[Array]]:
+def _hoisted_step(
+    rule: type[Bound], prior: Prior, data: Data, found: Approximation
+) -> tuple[Any, list[Array]]:
     def step(now: Approximation) -> Approximation:
-        bound, counts = Bound.of(prior, data), now.variance > 0
-        _, precision, slope = bound.asked(now.mean, jnp.where(counts, now.variance, 1))
+        bound, variance = rule.of(prior, data), jnp.where(now.variance > 0, now.variance, 1)
+        _, precision, slope = bound.asked(now._replace(variance=variance))
         sites = jnp.stack([precision, slope + precision * (now.mean - bound.mean)])
         return bound.at(sites, bound.mean, jnp.zeros_like(slope)).point.found
 
@@ -90,17 +121,15 @@ def _attached(step: Any, values: list[Array], found: Approximation) -> Approxima
 def _attached_jvp(step: Any, primals: PyTree, tangents: PyTree) -> PyTree:
     values, found = primals[0], _attached(step, *primals)
     variance = jax.lax.stop_gradient(jnp.where(found.variance > 0, found.variance, 1))
-    units = jnp.stack([variance**0.5, variance])
+    units = jnp.stack([1 / variance, variance**-0.5, variance**0.5, variance])
     direct = jax.jvp(lambda values: step(values, found), (values,), (tangents[0],))[1]
     linear = jax.linearize(partial(step, values), found)[1]
 
     def answer(move: Array) -> Approximation:
-        """To a move of the mean and the variance, which are all that a step reads."""
-        mean, variance = move * units
-        return linear(jax.tree.map(jnp.zeros_like, found)._replace(mean=mean, variance=variance))
+        return linear(Approximation._make((*(move * units), jnp.zeros_like(found.bound))))
 
     def moved(change: Approximation) -> Array:
-        return jnp.stack([change.mean, change.variance]) * (found.variance > 0)[None] / units
+        return jnp.stack(change[:-1]) * (found.variance > 0)[None] / units
 
     def solve(product: Any, vector: Array) -> Array:
         tolerance = np.finfo(vector.dtype).eps ** 0.5

@@ -35,11 +35,14 @@ class Likelihood:
     Attributes:
         size: The field of `Data` that it reads, if any. Where there is none, the size is 1.
         log_concave: Whether log p is known to be concave in f.
+        sharp: Whether it may bend within a row's standard deviation, where variational inference
+            is too sure of f.
     """
 
     name: str
     size: str | None = None
     log_concave: ClassVar[bool] = False
+    sharp: ClassVar[bool] = True
 
     def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         """log p, less `log_constant`."""
@@ -80,7 +83,10 @@ class Likelihood:
 
     def log_marginal(self, y: Array, mean: Array, std: Array, size: Array, params: Params) -> Array:
         """log p(y), for a normal f."""
-        shape, peak = partial(self.log_shape, y, size=size, params=params), self.peak(y, size, params)
+        shape, peak = (
+            partial(self.log_shape, y, size=size, params=params),
+            self.peak(y, size, params),
+        )
         return self.log_constant(y, size, params) + quadrature.log_mean(shape, mean, std, *peak)
 
 

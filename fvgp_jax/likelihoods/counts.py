@@ -84,7 +84,7 @@ class _Binomial(_Counts):
 
 
 def _log_odds_terms(successes: Array, failures: Array, f: Array) -> Array:
-    return successes * f - (successes + failures) * jax.nn.softplus(f)
+    return successes * log_sigmoid(f) + failures * log_sigmoid(-f)
 
 
 def _log_gamma_ratio(above: Array, *below: Array) -> Array:
@@ -115,7 +115,7 @@ class _Bernoulli(_Binomial):
 class _Poisson(_Counts):
     """y events, where `exposure` exp(f) are expected."""
 
-    name, size = "poisson", "exposure"
+    name, size, sharp = "poisson", "exposure", False
 
     def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return self.expected(y, f, 0 * f, size, params)

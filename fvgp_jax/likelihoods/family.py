@@ -79,9 +79,13 @@ class Family(Likelihood):
         inside = jnp.where(below | above, 0, jnp.floor(y) if self.discrete else y)
 
         def density(f: Array) -> Array:
-            return self.log_shape(inside, f, size, params) + self.log_threshold(inside, f, size, params)
+            return self.log_shape(inside, f, size, params) + self.log_threshold(
+                inside, f, size, params
+            )
 
-        log_chance = quadrature.log_chance_below(density, mean, std, *self.peak(inside, size, params))
+        log_chance = quadrature.log_chance_below(
+            density, mean, std, *self.peak(inside, size, params)
+        )
         chance = jnp.minimum(jnp.exp(log_chance + self.log_constant(inside, size, params)), 1)
         return jnp.where(jnp.isnan(y), y, jnp.where(below, 0, jnp.where(above, 1, chance)))
 

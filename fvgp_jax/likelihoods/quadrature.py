@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
+from jax.scipy.stats import norm
 
 from fvgp_jax._base.arrays import Array
 
@@ -60,40 +61,51 @@ def _mode(log_function: Function, mean: Array, std: Array) -> tuple[Array, Array
     return mode, (jnp.fmax(curvature, 0) + std**-2) ** -0.5
 
 
-def _log_sum(log_function: Function, ends: Array, centre: Array, width: Array) -> Array:
-    """The log of a function's integral by Gauss and Legendre, in t = asinh((f - centre) / width).
+def _terms(log_function: Function, ends: Array, centre: Array, width: Array) -> tuple[Array, Array]:
+    """Nodes, and the logs of the terms that add up to a function's integral.
 
-    Panels end at the given values of f, and at distances that grow from the centre.
+    The rule is Gauss and Legendre's in t = asinh((f - centre) / width). Its panels end at the given
+    values of f, and at distances that grow from the centre.
     """
     ends, centre, width = jax.lax.stop_gradient((ends, centre, width))
     nodes, weights, own = (a.astype(ends.dtype) for a in (*_LEGENDRE, _PEAK_ENDS))
     t = jnp.sort(jnp.hstack([-own, 0, own, jnp.arcsinh((ends - centre) / width)]))
     half = jnp.diff(t)[:, None] / 2
-    t = (t[:-1, None] + half * (1 + nodes[None])).ravel()
-    weights = (half * weights[None]).ravel() * width * jnp.cosh(t)
-    f = centre + width * jnp.sinh(t)
-    counts = jnp.isfinite(jax.lax.stop_gradient(jax.vmap(log_function)(f))) & (weights > 0)
-    values = jax.vmap(log_function)(jnp.where(counts, f, centre))  # whose slopes are finite too
-    return logsumexp(values, b=weights, where=counts)
+    growth = jnp.exp(t[:-1, None] + half * (1 + nodes[None]))
+    f = centre + width * (growth - 1 / growth).ravel() / 2
+    weights = (half * weights[None] * width * (growth + 1 / growth)).ravel() / 2
+    counts = jnp.isfinite(jax.lax.stop_gradient(jax.vmap(log_function)(f)))
+    f = jnp.where(counts, f, centre)  # where the slopes are finite too
+    return f, jnp.where(counts, jax.vmap(log_function)(f) + jnp.log(weights), -jnp.inf)
 
 
-def log_mean(log_function: Function, mean: Array, std: Array, centre: Array, width: Array) -> Array:
-    """The log of a function's mean, however narrow its peak is, and however far from the mean."""
+def _tilted(log_function: Function, mean: Array, std: Array, *peak: Array) -> tuple[Array, Array]:
+    """The `_terms` of a function times the normal density."""
     mode, spread = jax.lax.stop_gradient(_mode(log_function, mean, std))
     steps = _NORMAL_ENDS.astype(mean.dtype)
     ends = jnp.hstack([mean + std * steps, mode + spread * steps])
-    return _log_sum(
-        lambda f: log_function(f) + jax.scipy.stats.norm.logpdf(f, mean, std), ends, centre, width
-    )
+    return _terms(lambda f: log_function(f) + norm.logpdf(f, mean, std), ends, *peak)
 
 
-def log_chance_below(
-    log_density: Function, mean: Array, std: Array, centre: Array, width: Array
-) -> Array:
-    """That f is below a threshold of this density, which has one peak."""
+def log_mean(log_function: Function, mean: Array, std: Array, *peak: Array) -> Array:
+    """The log of a function's mean, however narrow its `Peak` is, and however far from the mean."""
+    return logsumexp(_tilted(log_function, mean, std, *peak)[1])
+
+
+def tilted_moments(
+    log_function: Function, mean: Array, std: Array, *peak: Array
+) -> tuple[Array, Array]:
+    """Of the normal density times the function: how far its mean has moved, and its variance."""
+    f, logs = _tilted(log_function, mean, std, *peak)
+    weights = jax.nn.softmax(logs)
+    shift = weights @ (f - mean)
+    return shift, weights @ (f - mean - shift) ** 2
+
+
+def log_chance_below(log_density: Function, mean: Array, std: Array, *peak: Array) -> Array:
+    """That f is below a threshold of this density, which has one `Peak`."""
 
     def log_term(f: Array) -> Array:
-        return log_density(f) + jnp.log(jax.scipy.special.ndtr((f - mean) / std))
+        return log_density(f) + jnp.log(norm.cdf(f, mean, std))
 
-    ends = mean + std * _NORMAL_ENDS.astype(mean.dtype)
-    return _log_sum(log_term, ends, centre, width)
+    return logsumexp(_terms(log_term, mean + std * _NORMAL_ENDS.astype(mean.dtype), *peak)[1])

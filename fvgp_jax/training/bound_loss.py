@@ -13,13 +13,12 @@ from fvgp_jax.data.data import Data
 from fvgp_jax.inference.likelihood import gradient_of
 from fvgp_jax.inference.natural_gradient import best_sites
 from fvgp_jax.inference.sites import Approximation, expected_gradient, gaussian
-from fvgp_jax.inference.variational import PRECISE
+from fvgp_jax.inference.variational import PRECISE, ROUGH
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import Loss
 
-# What a search leaves the sites to gain: so many nats, or this share of what its step has changed.
-_ROUGH, _SHARE_LEFT = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}, 1e-3
+_SHARE_LEFT = 1e-3  # of what a step of the search has changed; with more, it takes more steps
 
 
 @pytree
@@ -47,7 +46,7 @@ class BoundLoss(Loss):
     def approximation(self, prior: Prior, data: Data) -> Approximation:
         """For the loss's rows, which may come with another plan."""
         dtype = data.y.dtype
-        ends = (_ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
+        ends = (ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
         found = on_host(best_sites(prior, data, self._best[0][1], *np.array(ends, dtype)))
         value = float(found.bound + self.objective.log_prior(prior.params))
         if value > self._best[0][0]:

@@ -34,7 +34,7 @@ from fvgp_jax.inference.problem import (
     runs_eagerly,
 )
 from fvgp_jax.inference.sites import gaussian
-from fvgp_jax.inference.variational import approximate
+from fvgp_jax.inference.variational import unrefined
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, lowered
 from fvgp_jax.model.tiled import Tiled
@@ -152,7 +152,7 @@ def regression_at(loss: Loss, point: Array) -> tuple[Prior, Data]:
     if prior.model.likelihood is None:
         return prior, data
     warm = isinstance(loss, BoundLoss) and is_eager()
-    found = loss.approximation(prior, data) if warm else approximate(prior, data)
+    found = loss.approximation(prior, data) if warm else unrefined(prior, data)
     return gaussian(prior), found.regression(data)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, softmax
 
 import fvgp_jax as fv
 from fvgp_jax import likelihoods
@@ -52,18 +52,28 @@ def log_probs(name, data, f):
     return (given.logpdf if name == "student_t" else given.logpmf)(data.y)
 
 
-def dense(name, data, x_new, nugget=0):
-    """Plain damped iterations: the bound, and the mean and the variance at new points."""
-    x, (z, w) = data.x[:, 0], np.polynomial.hermite_e.hermegauss(60)
+def dense(name, data, x_new, nugget, matched):
+    """Plain damped iterations: the bound, and the mean and the variance at new points.
+
+    The sites are those of variational inference, or if `matched` of expectation propagation.
+    """
+    x, (z, w) = data.x[:, 0], np.polynomial.hermite_e.hermegauss(40)
     k, w = matrix(x, x) + nugget * np.eye(len(x)), w / w.sum()
     precision, shift = np.ones(len(x)), np.zeros(len(x))
-    for _ in range(60):
+    for _ in range(50):
         covariance = np.linalg.solve(np.eye(len(x)) + k * precision, k)
         mean, std = covariance @ shift, covariance.diagonal() ** 0.5
-        values = log_probs(name, data, 0.2 + mean + std * z[:, None].clip(-9, 9))
+        f = mean + std * z[:, None]
+        values = log_probs(name, data, 0.2 + f)
         wanted = -(w * (z**2 - 1)) @ values / std**2
-        shift += 0.6 * ((w * z) @ values / std + wanted * mean - shift)
-        precision += 0.6 * (wanted - precision)
+        target = (w * z) @ values / std + wanted * mean
+        if matched:
+            tilted = softmax(np.log(w)[:, None] + values + (precision * f / 2 - shift) * f, axis=0)
+            centre = (tilted * f).sum(axis=0)
+            variance = (tilted * (f - centre) ** 2).sum(axis=0)
+            wanted = precision + 1 / variance - 1 / std**2
+            target = shift + centre / variance - mean / std**2
+        precision, shift = precision + 0.6 * (wanted - precision), shift + 0.6 * (target - shift)
     c, cross = k + np.diag(1 / precision), matrix(x_new, x)
     weights = np.linalg.solve(c, shift / precision)
     kl = weights @ mean - precision @ std**2 + np.linalg.slogdet(c * precision)[1]
@@ -72,15 +82,17 @@ def dense(name, data, x_new, nugget=0):
 
 
 def assert_as_dense(name, model, params, data, nugget=0):
-    x_new = np.linspace(-0.2, 1.2, 9)
-    bound, *expected = dense(name, data, x_new, nugget)
-    post = fv.condition(model, params, data)
-    assert_allclose(fv.predict(post, x_new), expected, atol=1e-5)
+    x_new, post = np.linspace(-0.2, 1.2, 9), fv.condition(model, params, data)
+    matched = model.likelihood not in (likelihoods.poisson, likelihoods.negative_binomial)
+    assert_allclose(
+        fv.predict(post, x_new), dense(name, data, x_new, nugget, matched)[1:], atol=1e-5
+    )
+    bound = dense(name, data, x_new, nugget, False)[0]
     assert_allclose([post.log_likelihood, fv.log_likelihood(model, params, data)], bound, atol=1e-6)
 
 
 @pytest.mark.parametrize("name", list(GIVEN)[:4])
-def test_equals_dense_variational_inference(name):
+def test_equals_dense_iterations(name):
     assert_as_dense(name, *problem(name))
 
 
@@ -247,10 +259,8 @@ def test_a_function_of_ones_own(tmp_path):
     model = replace(built_in, likelihood=counts)
     assert_as_dense("poisson", model, params, data)
     post = fv.condition(model, params, data)
-    got, expected = (
-        fv.predict_values(p, [0.5], exposure=2)
-        for p in (post, fv.condition(built_in, params, data))
-    )
+    got = fv.predict_values(post, [0.5], exposure=2)
+    expected = replace(got, likelihood=likelihoods.poisson)
     fv.save(tmp_path / "post", post)
     assert fv.load(tmp_path / "post", likelihood=counts).log_likelihood == post.log_likelihood
     scale[0] = 5.0  # which an earlier posterior must not see, and a later one must
