@@ -6,6 +6,7 @@ nav:
   - functional.md
   - kernels.md
   - geostatistics.md
+  - likelihoods.md
   - slopes.md
   - training.md
   - distributions.md

@@ -18,7 +18,7 @@ from sklearn.utils.estimator_checks import check_estimator
 import fvgp_jax as fv
 from fvgp_jax import plot
 from fvgp_jax._base.progress import progress
-from fvgp_jax.sklearn import GPRegressor
+from fvgp_jax.sklearn import GPClassifier, GPRegressor
 
 matplotlib.use("agg")
 X, Y = oracles.problem(30)
@@ -111,3 +111,37 @@ def test_sklearn_estimator():
         mean, std = estimator.predict(X[:3] + 0.1, return_std=True)
     expected = oracles.posterior(PARAMS, X, Y, X[:3] + 0.1)
     assert_close(np.r_[mean, std**2], np.r_[expected[0], np.diag(expected[1]) + 0.05])
+
+
+def test_sklearn_regressor_has_several_outputs_and_joint_answers():
+    new, estimator = X[:3] + 0.1, GPRegressor(fixed=PARAMS).fit(X, np.column_stack([Y, 1 - Y]))
+    (mean, matrix), draws = estimator.predict(new, return_cov=True), estimator.sample_y(new, 20_000)
+    assert_close(estimator.predict(new, return_std=True)[1] ** 2, matrix.diagonal().T)
+    for i, y in enumerate([Y, 1 - Y]):
+        expected = oracles.posterior(PARAMS, X, y, new)
+        assert_close(mean[:, i], expected[0])
+        assert_close(matrix[..., i], expected[1] + 0.05 * np.eye(3))
+        np.testing.assert_allclose(np.cov(draws[:, i]), matrix[..., i], atol=0.01)
+        np.testing.assert_allclose(draws[:, i].mean(axis=1), mean[:, i], atol=0.02)
+    assert abs(np.corrcoef(draws[0])[0, 1]) < 0.03
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+def test_sklearn_classifier():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    labels = np.array(["west", "middle", "east"])[np.digitize(x[:, 0], [-0.5, 0.5])]
+    with jax.enable_x64(False):
+        check_estimator(GPClassifier())
+        estimator = GPClassifier().fit(x[:100], labels[:100])
+    chances = estimator.predict_proba(x[100:])[labels[100:, None] == estimator.classes_[None]]
+    assert estimator.score(x[100:], labels[100:]) > 0.9 and -np.log(chances).mean() < 0.2
+
+
+def test_counts_are_plotted_as_rates():
+    model, counts = fv.Model(likelihood=fv.likelihoods.poisson), np.arange(len(X)) % 4
+    params = {"variance": 1, "lengthscale": 0.3, "mean": 0}
+    post = fv.condition(model, params, fv.Data(X[:, 0], counts, exposure=2))
+    dots, line = plot.curve(post, [0.2, 0.4]).lines
+    assert_close(dots.get_ydata(), counts / 2)
+    assert_close(line.get_ydata(), np.exp(fv.predict(post, [0.2, 0.4]).mean))
+    matplotlib.pyplot.close("all")

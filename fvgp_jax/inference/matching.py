@@ -17,7 +17,7 @@ class Matching(Bound):
     """What is raised in place of the bound is minus the log of the mismatch."""
 
     def asked(self, now: Approximation) -> tuple[Array, Array, Array]:
-        """The sites that give f the moments that it has under its likelihood and the other sites."""
+        """The site that gives f the moments that its likelihood and the other sites would."""
         xp = namespace(now)
         cavity = 1 / xp.maximum(1 / now.variance - now.precision, 1 / self.variance)
         without = now.mean - cavity * now.slope

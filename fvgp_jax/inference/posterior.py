@@ -195,8 +195,7 @@ def _anew(post: Posterior, snapshot: Model, prior: Prior, rows: Data) -> Posteri
 def _for_predictions(post: Posterior, snapshot: Model) -> Data:
     """The data, with a plan if one is of use: the fit's own, which a solver remembers."""
     helps = is_eager() and solver_of(snapshot).predicts_with_plan(snapshot, post.data.x.shape[1])
-    needs = is_eager() and snapshot.likelihood is not None
-    if not (post.prior_spread or helps or needs):
+    if not (post.prior_spread or helps or snapshot.likelihood):
         return post.data
     return prepared(snapshot, planning_params(post), post.data)
 

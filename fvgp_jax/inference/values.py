@@ -16,10 +16,10 @@ from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
 from fvgp_jax.likelihoods.base import Likelihood
-from fvgp_jax.likelihoods.family import Family
+from fvgp_jax.likelihoods.family import Family, identity
 from fvgp_jax.parameters.trees import Params
 
-_NODES = 256  # about so many numbers go into one integral
+_NUMBERS = 2048  # about what one integral needs: ten arrays of its nodes
 
 
 @pytree
@@ -61,31 +61,32 @@ class Values:
             ) from None
         rows = xp.stack(parts, axis=-1).reshape(-1, len(parts)).astype(dtype)
         function = partial(_of_rows, self.likelihood, method, self.params)
-        result = on_host(map_points(function, rows, _NODES, self.params))
+        result = on_host(map_points(function, rows, _NUMBERS, self.params))
         return result.reshape(*parts[0].shape, result.shape[1])
 
-    def _one(self, method: str, *values: Array, entry: int = 0) -> Array:
-        return placed_like(self._each(method, *values)[..., entry], self.latent_mean)
+    def _one(self, method: str, *values: Array) -> Array:
+        return placed_like(self._each(method, *values)[..., 0], self.latent_mean)
+
+    def __iter__(self) -> Iterator[Array]:
+        if self._family("mean or variance") is identity:
+            return iter((self.latent_mean, self.latent_variance))
+        moments = self._each("moments")
+        return iter(placed_like((moments[..., 0], moments[..., 1]), self.latent_mean))
 
     @property
     def mean(self) -> Array:
         """(M,). For `bernoulli`, the chance of a 1."""
-        self._family("mean")
-        return self._one("moments")
+        return tuple(self)[0]
 
     @property
     def variance(self) -> Array:
         """(M,)."""
-        self._family("variance")
-        return self._one("moments", entry=1)
+        return tuple(self)[1]
 
     @property
     def std(self) -> Array:
         """The standard deviation, (M,)."""
         return self.variance**0.5
-
-    def __iter__(self) -> Iterator[Array]:
-        return iter((self.mean, self.variance))
 
     def log_prob(self, y: Any) -> Array:
         """The log density at y, or for counts the log of its chance; -inf where it cannot be."""

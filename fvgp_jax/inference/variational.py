@@ -30,6 +30,7 @@ from fvgp_jax.solvers.exact import solver_of
 # What may be left to gain, in nats. The sites, and so a gradient, are off by about its root.
 PRECISE = {np.dtype(np.float64): 1e-13, np.dtype(np.float32): 1e-5}
 ROUGH = {np.dtype(np.float64): 1e-7, np.dtype(np.float32): 1e-4}  # if only the bound matters
+_ALWAYS_MATCHED = 20_000  # rows; a longer series of counts gains too little for its time
 _KRYLOV, _RESTARTS = 30, 10
 
 
@@ -41,7 +42,7 @@ def approximate(prior: Prior, data: Data) -> Approximation:
 @jit
 def _approximate(prior: Prior, data: Data) -> Approximation:
     found = _constant(_refined, prior, data)
-    return _attached(*_hoisted_step(_last_rule(prior.model), prior, data, found), found)
+    return _attached(*_hoisted_step(_last_rule(prior.model, data), prior, data, found), found)
 
 
 def unrefined(prior: Prior, data: Data) -> Approximation:
@@ -49,13 +50,14 @@ def unrefined(prior: Prior, data: Data) -> Approximation:
     return _constant(_from_nothing, prior, data)
 
 
-def _last_rule(model: Model) -> type[Bound]:
+def _last_rule(model: Model, data: Data) -> type[Bound]:
     """Matching needs each row's posterior without its own site, which a low rank cannot give."""
-    return Matching if as_likelihood(model.likelihood).sharp and solver_of(model).exact else Bound
+    pays = as_likelihood(model.likelihood).sharp or len(data.y) <= _ALWAYS_MATCHED
+    return Matching if pays and solver_of(model).exact else Bound
 
 
 def _refined(prior: Prior, data: Data) -> Approximation:
-    if _last_rule(prior.model) is Bound:
+    if _last_rule(prior.model, data) is Bound:
         return _from_nothing(prior, data)
     first = on_host(_from_nothing(prior, data, ROUGH))
     found = best_sites(prior, data, first, *_ends(data, PRECISE), rule=Matching)

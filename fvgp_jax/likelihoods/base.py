@@ -35,8 +35,7 @@ class Likelihood:
     Attributes:
         size: The field of `Data` that it reads, if any. Where there is none, the size is 1.
         log_concave: Whether log p is known to be concave in f.
-        sharp: Whether it may bend within a row's standard deviation, where variational inference
-            is too sure of f.
+        sharp: Whether it may bend within a row's standard deviation though the rows are many.
     """
 
     name: str
@@ -77,7 +76,7 @@ class Likelihood:
     def expected(
         self, y: Array, mean: Array, variance: Array, size: Array, params: Params
     ) -> Array:
-        """The mean of `log_shape` over a normal f, or a lower bound. It never grows with the variance."""
+        """The mean of `log_shape` over a normal f, as far as more variance does not raise it."""
         rule = quadrature.expected if self.log_concave else quadrature.expected_without_gain
         return rule(lambda f: self.log_shape(y, f, size, params), mean, variance)
 

@@ -126,9 +126,6 @@ class _Identity(Family):
 
     name = "identity"
 
-    def moments(self, mean: Array, std: Array, size: Array, params: Params) -> tuple[Array, Array]:
-        return mean, std**2
-
     def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
         return f
 

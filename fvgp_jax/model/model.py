@@ -58,7 +58,12 @@ class Model:
     def __post_init__(self) -> None:
         if self.noise is _USUAL:
             vars(self)["noise"] = noises.constant if self.likelihood is None else None
-        for name in ("kernel", "mean", "noise", "features", "likelihood"):
+        if not (self.likelihood is None or callable(self.likelihood)):
+            raise TypeError(
+                f"likelihood must be a function, as likelihoods.poisson is, not "
+                f"{self.likelihood!r}."
+            )
+        for name in ("kernel", "mean", "noise", "features"):
             piece = getattr(self, name)
             if not callable(piece) and (piece is not None or name in ("kernel", "mean")):
                 raise TypeError(

@@ -12,6 +12,7 @@ import numpy as np
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import DURATION, TIME, Column, duration_unit
 from fvgp_jax.inference.problem import as_fitted, check_problem
+from fvgp_jax.likelihoods.base import as_likelihood
 from fvgp_jax.model.model import Model
 from fvgp_jax.optimize.curvature import hessian
 from fvgp_jax.optimize.search import Limits, Status
@@ -98,7 +99,8 @@ def summary(model: Model, found: Fit, data: Data, *, log_prior: LogPrior | None 
     space, limits = loss.space, Limits.of(loss.space)
     if len(space.start) > _MOST_ENTRIES:
         raise ValueError(f"summary takes up to {_MOST_ENTRIES} parameters, not {len(space.start)}.")
-    if solver_of(loss.objective.model).exact:  # else the plan, and so the value, may differ
+    has_one_optimum = model.likelihood is None or as_likelihood(model.likelihood).log_concave
+    if solver_of(loss.objective.model).exact and has_one_optimum:  # else the value may differ
         value = -loss.with_gradient(0 * space.start)[0] - loss.objective.log_prior(found.params)
         if not np.isclose(value, found.log_likelihood, _RTOL, _ATOL):
             raise ValueError(

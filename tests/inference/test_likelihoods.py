@@ -83,7 +83,7 @@ def dense(name, data, x_new, nugget, matched):
 
 def assert_as_dense(name, model, params, data, nugget=0):
     x_new, post = np.linspace(-0.2, 1.2, 9), fv.condition(model, params, data)
-    matched = model.likelihood not in (likelihoods.poisson, likelihoods.negative_binomial)
+    matched = not isinstance(model.solver, fv.Inducing)
     assert_allclose(
         fv.predict(post, x_new), dense(name, data, x_new, nugget, matched)[1:], atol=1e-5
     )
@@ -99,7 +99,7 @@ def test_equals_dense_iterations(name):
 @pytest.mark.parametrize(
     ("solver", "count"), [(None, 20), (fv.StateSpace(), 40), (fv.Inducing(40), 40)], ids=str
 )
-def test_every_solver_gives_the_same_with_noise_on_the_function(solver, count):
+def test_every_solver_with_noise_on_the_function(solver, count):
     model, params, data = problem("poisson", count, solver=solver, noise=fv.noise.constant)
     assert_as_dense("poisson", model, params | {"noise_variance": 0.1}, data, 0.1)
 
