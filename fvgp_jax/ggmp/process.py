@@ -18,9 +18,9 @@ from fvgp_jax.gp import GP
 from fvgp_jax.gp.guards import Guarded, locked
 from fvgp_jax.gp.observations import normalization
 from fvgp_jax.mixture import Mixture, Stations
+from fvgp_jax.mixture.arguments import grid_masses, per_station
 from fvgp_jax.mixture.selection import mixing_weights
 from fvgp_jax.mixture.starts import station_mixtures
-from fvgp_jax.mixture.stations import grid_masses, per_station
 from fvgp_jax.model.model import Model
 from fvgp_jax.solvers.exact import solver_of
 

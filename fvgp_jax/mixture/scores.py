@@ -11,6 +11,7 @@ from fvgp_jax._base.progress import progress
 from fvgp_jax._base.pytrees import take
 from fvgp_jax.data import inputs
 from fvgp_jax.data.tables import Table
+from fvgp_jax.mixture.arguments import closed_above
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.distribution import Mixture
 from fvgp_jax.mixture.fitted import MixtureFit
@@ -18,7 +19,7 @@ from fvgp_jax.mixture.fitting import fit_mixture
 from fvgp_jax.mixture.measurement import middle
 from fvgp_jax.mixture.prediction import predict_mixture
 from fvgp_jax.mixture.scales import Scale
-from fvgp_jax.mixture.stations import Stations, closed_above
+from fvgp_jax.mixture.stations import Stations
 from fvgp_jax.mixture.vector import VectorMixture
 
 LEVELS = np.linspace(0, 1, 201)

@@ -12,8 +12,18 @@ from fvgp_jax._base.padding import capacity, pad_rows
 from fvgp_jax._base.pytrees import STATIC, pytree, read_only, short_repr
 from fvgp_jax.data import inputs
 from fvgp_jax.data.levels import first_rows
-from fvgp_jax.data.schema import Schema, are_names, categories_of
+from fvgp_jax.data.schema import Schema, categories_of
 from fvgp_jax.data.tables import Table, Text, is_table
+from fvgp_jax.mixture.arguments import (
+    closed_above,
+    grid_masses,
+    host_table,
+    open_above,
+    per_station,
+    require_same_values,
+    station_array,
+    vector_pair,
+)
 from fvgp_jax.mixture.cells import Cells
 from fvgp_jax.mixture.latent import Treatment, latent_cells
 from fvgp_jax.mixture.measurement import Observations, as_counts, rows_as_counts
@@ -98,8 +108,8 @@ class Stations:
         inputs.require_same_order(
             x=x, values=values, weights=weights, valid=valid, censored=censored
         )
-        rows, schema = _host_table(x, "x")
-        values, named = _host_table(values, "values", Text.REFUSED)
+        rows, schema = host_table(x, "x")
+        values, named = host_table(values, "values", Text.REFUSED)
         if len(values) != len(rows):
             raise ValueError(
                 f"values has shape {values.shape} but x has shape {rows.shape}. Pass one row of x "
@@ -111,7 +121,7 @@ class Stations:
         inputs.require_finite(rows, "x", valid, "Remove it, or mark it False in valid=.")
         inputs.require_finite(values, "values", valid)
         inputs.require_non_negative(weights, "weights", valid)
-        high = values if censored is None else _open_above(values, censored, valid)
+        high = values if censored is None else open_above(values, censored, valid)
         schema = replace(schema, outputs=named.names or ())
         table = (column[valid] for column in (rows, values, high, weights))
         return _build(rows_as_counts, schema, *table, **options)
@@ -123,8 +133,8 @@ class Stations:
         for i, group in enumerate(samples):
             if is_table(group) and is_table(samples[0]):
                 own, first = (inputs.as_table(g, "samples").schema for g in (group, samples[0]))
-                _require_same_values(own.names, first.names, f"samples[{i}]")
-        groups = [_station_array(group, f"samples[{i}]") for i, group in enumerate(samples)]
+                require_same_values(own.names, first.names, f"samples[{i}]")
+        groups = [station_array(group, f"samples[{i}]") for i, group in enumerate(samples)]
         groups = [group.reshape(len(group), -1) for group in groups]
         if len({group.shape[1] for group in groups}) > 1:
             raise ValueError("samples must have the same number of coordinates at every station.")
@@ -140,7 +150,7 @@ class Stations:
         count as 0. `counts`, one number or (N,), is how many observations each is worth.
         """
         inputs.require_same_order(x=x, counts=counts)
-        pairs, (rows, _) = per_station(x, pairs, "pairs"), _host_table(x, "x")
+        pairs, (rows, _) = per_station(x, pairs, "pairs"), host_table(x, "x")
         counts = inputs.as_per_point(counts, "counts", rows, float, scalar=True)
         inputs.require_non_negative(counts, "counts")
         masses = [grid_masses(pair, f"pairs[{i}]") for i, pair in enumerate(pairs)]
@@ -162,7 +172,7 @@ class Stations:
         """
         entries = []
         for i, pair in enumerate(per_station(x, histograms, "histograms")):
-            counts, edges = _pair(pair, f"histograms[{i}]", "(counts, edges)", extra=1)
+            counts, edges = vector_pair(pair, f"histograms[{i}]", "(counts, edges)", extra=1)
             inputs.require_non_negative(counts, f"histograms[{i}]")
             if not (np.diff(edges) > 0).all() or not np.isfinite(edges).any():
                 raise ValueError(f"histograms[{i}] has edges that do not increase. Sort them.")
@@ -313,7 +323,7 @@ class Stations:
 
     def continuing(self, schema: Schema, known: Array, name: str) -> Stations:
         """The same stations with the columns of the locations `known`, (N, D), of that schema."""
-        _require_same_values(self.schema.outputs, schema.outputs, name)
+        require_same_values(self.schema.outputs, schema.outputs, name)
         if self.x.shape[1] != known.shape[1]:
             raise ValueError(f"{name} has x of shape {self.x.shape}, not (N, {known.shape[1]}).")
         return replace(self, x=schema.aligned(self.x, self.schema, name, known), schema=schema)
@@ -356,82 +366,8 @@ def _kept_options(members: Sequence[Stations], overridden: Mapping[str, Any]) ->
     return kept
 
 
-def grid_masses(pair: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A `(grid, density)` pair as the sorted grid and each point's share of the mass, both (T,)."""
-    grid, density = _pair(pair, name, "(grid, density)", extra=0)
-    grid, density = np.sort(grid), density[np.argsort(grid)]
-    mass = np.maximum(density, 0) * (np.gradient(grid) if len(grid) > 1 else 1)
-    if not mass.any():
-        raise ValueError(f"{name} has no mass. Leave that station out, of the locations too.")
-    return grid, mass / mass.sum()
-
-
-def closed_above(edges: np.ndarray) -> np.ndarray:
-    """Edges whose last bin holds a count that lies on its upper end, as in `np.histogram`."""
-    return np.r_[edges[:-1], edges[-1] + 1e-4 * (edges[-1] - edges[-2])]
-
-
-def per_station(x: Any, entries: Any, name: str) -> list[Any]:
-    """An argument with one entry for each row of x, as a list."""
-    inputs.require_same_order(**{"x": x, name: entries})
-    if isinstance(entries, Mapping):
-        raise TypeError(
-            f"{name} is a dict, whose order need not be that of x. Pass a list, with one entry for "
-            "each row of x."
-        )
-    return list(inputs.as_floats(entries, name) if is_table(entries) else entries)
-
-
-def _require_same_values(names: Any, expected: Any, name: str) -> None:
-    if len(names or ()) > 1 and are_names(expected or ()) and names != expected:
-        raise ValueError(
-            f"{name} has values with the columns {list(names)}. "
-            f"Pass {list(expected)}, in that order."
-        )
-
-
-def _host_table(value: Any, name: str, text: Text = Text.LEVELS) -> tuple[np.ndarray, Schema]:
-    if is_traced(value):
-        raise TypeError(f"{name} is traced. Build Stations outside jit and vmap, and pass them in.")
-    values, schema = inputs.as_table(value, name, text=text)
-    return np.asarray(values, np.float64), schema
-
-
-def _open_above(values: np.ndarray, censored: Any, valid: Array) -> np.ndarray:
-    """The upper ends of values, (T, 1), of which some are only known to be at least that."""
-    mask = np.asarray(inputs.as_per_point(censored, "censored", values, float))
-    if not np.isin(mask[np.asarray(valid)], (0, 1)).all():
-        raise ValueError("censored must hold True or False for each row.")
-    if values.shape[1] > 1:
-        raise ValueError("censored applies to single values, not to vectors.")
-    if mask[np.asarray(valid)].all():
-        raise ValueError("Every value is censored, which leaves nothing to say how large they are.")
-    return np.where(mask[:, None] == 1, np.inf, values)
-
-
-def _station_array(value: Any, name: str, *, finite: bool = True) -> np.ndarray:
-    array = np.atleast_1d(inputs.as_floats(value, name))
-    if array.size == 0:
-        raise ValueError(f"{name} is empty. Give that station a value, or leave it out of x too.")
-    checked = array if finite else np.where(np.isinf(array), 0, array)
-    inputs.require_finite(checked, name, cure="Remove that entry.")
-    return array
-
-
-def _pair(pair: Any, name: str, form: str, extra: int) -> tuple[np.ndarray, np.ndarray]:
-    if is_table(pair) or not hasattr(pair, "__len__") or len(pair) != 2:
-        raise ValueError(f"{name} must be a pair {form}.")
-    first, second = _station_array(pair[0], name), _station_array(pair[1], name, finite=not extra)
-    if max(first.shape) != first.size or second.size != first.size + extra:
-        raise ValueError(
-            f"{name} has shapes {first.shape} and {second.shape}. Pass {form} as vectors of "
-            f"lengths n and {'n + 1' if extra else 'n'}."
-        )
-    return first.ravel(), second.ravel()
-
-
 def _from_lists(x: Any, name: str, entries: list[Any], options: dict[str, Any]) -> Stations:
-    rows, schema = _host_table(x, "x")
+    rows, schema = host_table(x, "x")
     inputs.require_finite(rows, "x", cure="Remove that station.")
     if len(entries) != len(rows):
         raise ValueError(
