@@ -12,7 +12,8 @@ from fvgp_jax.data.data import Data, at_capacity
 from fvgp_jax.gp.callbacks import partial_differences
 from fvgp_jax.gp.guards import scoped
 from fvgp_jax.gp.state import Stateful
-from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
+from fvgp_jax.inference.gradients import gradient_of
+from fvgp_jax.inference.likelihood import log_likelihood_of
 from fvgp_jax.inference.problem import check_problem, posed, prepared
 from fvgp_jax.model.model import Model
 from fvgp_jax.model.prior import Prior, is_rowwise

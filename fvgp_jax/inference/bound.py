@@ -1,18 +1,28 @@
 """The evidence lower bound for given sites, and how the likelihood would change those."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.arrays import Array, namespace, on_host
+from fvgp_jax._base.precision import jit
 from fvgp_jax.data.data import Data
+from fvgp_jax.inference.gradients import gradients_in_data
 from fvgp_jax.inference.problem import system_of
-from fvgp_jax.inference.sites import Approximation, Observed, constants, expectations, first_sites
+from fvgp_jax.inference.sites import (
+    Approximation,
+    Observed,
+    constants,
+    expectations,
+    first_sites,
+    gaussian,
+)
 from fvgp_jax.model.prior import Prior
+from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers.exact import solver_of
 from fvgp_jax.solvers.prepared import plan_of
-from fvgp_jax.solvers.smoothing import Smoothed
+from fvgp_jax.solvers.smoothing import Smoothed, from_gradient
 
 # A site's precision is at least this share of its squared slope, and the share's square over the
 # prior variance. A flatter site's made-up value would be so far off that its digits are lost.
@@ -74,11 +84,10 @@ class Bound(NamedTuple):
 
     @classmethod
     def of(cls, prior: Prior, data: Data) -> Self:
-        plan, data = plan_of(data), data.plain().filled()
-        sites = system_of(prior, data)[0]
-        variance, smoothed = solver_of(prior.model).smoother(prior, plan, sites)
-        variance = variance + sites.finite_noise + np.finfo(variance.dtype).tiny ** 0.5
-        observed, mean = Observed.of(data), prior.mean(data.x)
+        mean, variance, smoothed = (_in_place if isinstance(prior, Tiled) else _compiled)(
+            prior, data
+        )
+        observed, variance = Observed.of(data), variance + np.finfo(variance.dtype).tiny ** 0.5
         return cls(prior, observed, constants(prior, observed, mean), mean, variance, smoothed)
 
     def starting(self, start: Approximation) -> Array:
@@ -127,3 +136,31 @@ class Bound(NamedTuple):
 
         mean = xp.where(counts, mean + noise * (slope - solved - more), mean)
         return Factored(with_mean(mean, solved + more), with_mean, solve)
+
+
+def _in_place(prior: Any, data: Data) -> tuple[Array, Array, Any]:
+    """The prior's mean and variance, noise included; and the solver's own `smoothed`."""
+    plan, data = plan_of(data), data.plain().filled()
+    sites = system_of(prior, data)[0]
+    variance, smoothed = solver_of(prior.model).smoother(prior, plan, sites)
+    return prior.mean(data.x), variance + sites.finite_noise, smoothed
+
+
+def _compiled(prior: Prior, data: Data) -> tuple[Array, Array, Any]:
+    """The same for any solver, through the gradient that a fit must compile anyway."""
+    prior, rows = gaussian(prior), data.unchecked(trials=None, exposure=None)
+    (mean, variance), known = on_host((_moments(prior, rows), rows.noise_variance))
+
+    def smoothed(noise: Array, residual: Array) -> Smoothed:
+        noisy = rows.unchecked(y=mean + residual, noise_variance=known + noise)
+        value, _, *slopes = on_host(gradients_in_data(prior, noisy))
+        return from_gradient(residual, value, *slopes)
+
+    return mean, variance, smoothed
+
+
+@jit
+def _moments(prior: Prior, data: Data) -> tuple[Array, Array]:
+    data = data.plain().filled()
+    sites = system_of(prior, data)[0]
+    return prior.mean(data.x), prior.variance(sites.points) + sites.finite_noise

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, namespace
+from fvgp_jax._base.arrays import Array, is_eager, namespace
 from fvgp_jax._base.control import select, while_loop
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.bound import Bound, Factored, Point
 from fvgp_jax.inference.sites import Approximation
-from fvgp_jax.model.prior import Prior, compiled_unless_eager
+from fvgp_jax.model.prior import Prior
 
 _MEMORY = 5  # earlier steps that are mixed into the next
 _LONGER, _SHORTER = 1.5, 3  # factors on the length, after a step that gained or failed
@@ -112,7 +112,7 @@ def _step(bound: Bound, enough: Enough, now: _Ascent) -> _Ascent:
     return _Ascent(best, trial, moves, changes, length, least, idle.astype(np.int32), now.steps + 1)
 
 
-@partial(compiled_unless_eager, static="rule")
+@np.errstate(all="ignore")  # a step that fails is not finite, and is never selected
 def best_sites(
     prior: Prior,
     data: Data,
@@ -124,7 +124,7 @@ def best_sites(
     """The best approximation, from the sites of `start`. It is not differentiable.
 
     It ends when what is left to gain is below `tolerance`, or below this share of the difference
-    from the start's bound.
+    from the start's bound. In an eager call the loop is Python's, and its arrays are NumPy's.
     """
     bound = rule.of(prior, data)
     trial = bound.starting(start)
@@ -145,6 +145,6 @@ def best_sites(
         may_go_on = (now.idle < _PATIENCE) & (now.steps < _MOST_STEPS)
         return (now.steps == 0) | (is_open(now.best) & may_go_on)
 
-    best = while_loop(running, partial(_step, bound, enough), first, traced=not prior.eager).best
+    best = while_loop(running, partial(_step, bound, enough), first, traced=not is_eager()).best
     failed = is_open(best) & (best.gains.sum() > _UNFINISHED * len(data.y))
     return best.found._replace(bound=xp.where(failed, -np.inf, best.found.bound))

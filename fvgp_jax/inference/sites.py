@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, PyTree, namespace, on_host
+from fvgp_jax._base.arrays import Array, PyTree, is_eager, namespace, on_host
 from fvgp_jax._base.blocks import map_blocks
 from fvgp_jax._base.padding import pad_rows
 from fvgp_jax._base.precision import jit
@@ -56,7 +56,7 @@ class Approximation(NamedTuple):
     def regression(self, data: Data) -> Data:
         """The data whose Gaussian posterior this is."""
         noise = 1 / self.precision
-        y, noise = self.mean + noise * self.slope, noise + data.noise_variance
+        y, noise = self.mean + noise * self.slope, noise + on_host(data.noise_variance)
         return data.unchecked(y=y, noise_variance=noise, trials=None, exposure=None)
 
 
@@ -73,6 +73,7 @@ class Observed(NamedTuple):
 
     @staticmethod
     def of(data: Data) -> Observed:
+        data = on_host(data.plain())
         xp, parts = namespace(data), (data.y, data.size)
         first = xp.argmax(data.valid)
         return Observed(*(xp.where(data.valid, part, xp.asarray(part)[first]) for part in parts))
@@ -88,7 +89,7 @@ def _per_row[T](function: Callable[..., T]) -> Callable[..., T]:
     def call(prior: Prior, *rows: PyTree) -> T:
         likelihood = as_likelihood(prior.model.likelihood)
         own = partial(of_rows, likelihood, likelihood.own(prior.params))
-        if not prior.eager:
+        if not is_eager():
             return own(rows)
         return map_blocks(own, rows, for_size(ROW_BLOCKS, len(rows[-1])), traced=False)
 

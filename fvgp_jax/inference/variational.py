@@ -19,6 +19,7 @@ from fvgp_jax._base.control import select
 from fvgp_jax._base.precision import full_precision, jit
 from fvgp_jax.data.data import Data
 from fvgp_jax.inference.bound import Bound
+from fvgp_jax.inference.gradients import log_density
 from fvgp_jax.inference.matching import Matching
 from fvgp_jax.inference.natural_gradient import best_sites
 from fvgp_jax.inference.sites import Approximation, expected_total, gaussian
@@ -64,15 +65,13 @@ def _refined(prior: Prior, data: Data) -> Approximation:
     return found._replace(bound=select(on_host(found.bound) > -np.inf, first.bound, found.bound))
 
 
-def lower_bound(log_density: Callable[[Prior, Data], Array], prior: Prior, data: Data) -> Array:
-    """On the log marginal likelihood, given the function that computes that of a regression."""
-    return (
-        _from_nothing(prior, data).bound if is_eager() else _lower_bound(log_density, prior, data)
-    )
+def lower_bound(prior: Prior, data: Data) -> Array:
+    """On the log marginal likelihood."""
+    return _from_nothing(prior, data).bound if is_eager() else _lower_bound(prior, data)
 
 
-@jit(static_argnums=0)
-def _lower_bound(log_density: Callable[[Prior, Data], Array], prior: Prior, data: Data) -> Array:
+@jit
+def _lower_bound(prior: Prior, data: Data) -> Array:
     def with_its_slopes(found: Approximation) -> Array:
         regression = log_density(gaussian(prior), found.regression(data))
         return regression + expected_total(prior, data, found)

@@ -25,7 +25,7 @@ from fvgp_jax._base.threads import in_background, map_on_cores
 from fvgp_jax._base.tuning import CACHED_ENTRIES, FIELDS_TOGETHER_UP_TO
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.schema import Schema
-from fvgp_jax.inference.likelihood import gradients_in_data
+from fvgp_jax.inference.gradients import gradients_in_data
 from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.inference.prediction import moments_at
 from fvgp_jax.mixture.components import Channels

@@ -71,9 +71,7 @@ class Exact(Solver):
         white = whiten(upper, np.where(sites.valid, residual, 0))
         return white_log_density(white, upper.diagonal(), sites.valid)
 
-    def smoother(self, prior: Prior, plan: Any, sites: Sites) -> Smoother:
-        if not isinstance(prior, Tiled):
-            return super().smoother(prior, plan, sites)
+    def smoother(self, prior: Tiled, plan: Any, sites: Sites) -> Smoother:
         covariance = prior.upper_triangle(sites.points)
         matrix, variance = np.empty_like(covariance), covariance.diagonal()
 

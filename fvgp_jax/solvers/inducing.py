@@ -163,9 +163,7 @@ class Inducing(Solver):
     ) -> tuple[Any, ...]:
         return eager_bound(prior, *self._read(plan), sites, residual, gradient=True)
 
-    def smoother(self, prior: Prior, plan: Chosen, sites: Sites) -> Smoother:
-        if not isinstance(prior, Tiled):
-            return super().smoother(prior, plan, sites)
+    def smoother(self, prior: Tiled, plan: Chosen, sites: Sites) -> Smoother:
         return eager_smoother(prior, *self._read(plan), sites)
 
     def _read(self, plan: Chosen) -> tuple[Layout, Subset]:

@@ -3,7 +3,6 @@
 import abc
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -13,7 +12,7 @@ from fvgp_jax._base.limits import MAX_MEMORY, points_for
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.parameters.varied import Varied
-from fvgp_jax.solvers.smoothing import Smoother, by_gradient
+from fvgp_jax.solvers.smoothing import Smoother
 
 
 class Sites(NamedTuple):
@@ -311,14 +310,9 @@ class Solver(abc.ABC):
         It may form the system of a few rows at a time, so that a gradient keeps nothing per row.
         """
 
-    def smoother(self, prior: Prior, plan: Any, sites: Sites) -> Smoother:
-        """For many calls of `log_density` with more noise and other residuals."""
-
-        def log_density(noise: Array, residual: Array) -> Array:
-            rows = Sites(sites.points, sites.noise + noise), residual
-            return self.log_density(prior, plan, rows, lambda _, rows: rows)
-
-        return Smoother(prior.variance(sites.points), partial(by_gradient, log_density))
+    def smoother(self, prior: Tiled, plan: Any, sites: Sites) -> Smoother:
+        """If `eager`: for many Gaussians with more noise than the sites, and other residuals."""
+        raise NotImplementedError
 
     def log_density_and_gradient(
         self, prior: Tiled, plan: Any, sites: Sites, residual: Array

@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
 from fvgp_jax._base.arrays import Array
 
 
@@ -29,11 +27,8 @@ class Smoother(NamedTuple):
     smoothed: Callable[[Array, Array], Smoothed]
 
 
-def by_gradient(
-    log_density: Callable[[Array, Array], Array], noise: Array, residual: Array
-) -> Smoothed:
-    """The gradient of a log density in its noise and its residual holds all three."""
-    value, (d_noise, d_residual) = jax.value_and_grad(log_density, (0, 1))(noise, residual)
+def from_gradient(residual: Array, value: Array, d_residual: Array, d_noise: Array) -> Smoothed:
+    """A log density and its gradients in the residual and the noise hold all three."""
     diagonal = d_residual**2 - 2 * d_noise
     constant = math.log(2 * math.pi) * (diagonal != 0).sum(dtype=value.dtype)
     return Smoothed(residual @ d_residual - 2 * value - constant, -d_residual, diagonal)

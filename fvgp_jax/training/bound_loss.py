@@ -10,7 +10,7 @@ import numpy as np
 from fvgp_jax._base.arrays import Array, is_eager, on_host
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data.data import Data
-from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.inference.gradients import gradients_in_data
 from fvgp_jax.inference.natural_gradient import best_sites
 from fvgp_jax.inference.sites import Approximation, expected_gradient, gaussian
 from fvgp_jax.inference.variational import PRECISE, ROUGH
@@ -54,7 +54,7 @@ class BoundLoss(Loss):
         return found
 
     def gradients(self, of: Callable[..., Any], prior: Prior, data: Data, *more: Array) -> Any:
-        """The bound and its gradients, from a function like `gradient_of` for Gaussian noise."""
+        """The bound and its gradients, from a function of `inference.gradients`."""
         found = self.approximation(prior, data)
         _, gradient, *others = on_host(of(gaussian(prior), found.regression(data), *more))
         gradient = gradient + expected_gradient(prior, data, found)
@@ -65,7 +65,7 @@ class BoundLoss(Loss):
             return super().with_gradient(point)
         prior = self._prior(point := np.asarray(point))
         with np.errstate(all="ignore"):
-            found = self.gradients(gradient_of, prior, self.objective.data)
+            found = self.gradients(gradients_in_data, prior, self.objective.data)[:2]
             value, gradient = self.objective.plus_prior(prior.params, *found)
         return np.asarray(-value), (-gradient * self.space.slope(point)).astype(point.dtype)
 

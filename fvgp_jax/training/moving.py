@@ -8,7 +8,7 @@ from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.pytrees import take
 from fvgp_jax._base.threads import sharing_cores
-from fvgp_jax.inference.likelihood import gradients_with
+from fvgp_jax.inference.gradients import gradients_with
 from fvgp_jax.inference.problem import system_of
 from fvgp_jax.optimize.lbfgs import LBFGS
 from fvgp_jax.optimize.loss import Loss

@@ -23,7 +23,8 @@ from fvgp_jax._base.tuning import (
 from fvgp_jax.data.data import Data
 from fvgp_jax.data.readings import as_readings
 from fvgp_jax.inference.failures import require_factorized
-from fvgp_jax.inference.likelihood import gradient_of, log_likelihood_of
+from fvgp_jax.inference.gradients import gradient_of
+from fvgp_jax.inference.likelihood import log_likelihood_of
 from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.inference.problem import (
     check_problem,

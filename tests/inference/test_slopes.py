@@ -10,7 +10,7 @@ from scipy.stats import multivariate_normal
 import fvgp_jax as fv
 from fvgp_jax import kernels as k
 from fvgp_jax._base.arrays import on_host
-from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.inference.gradients import gradient_of
 from fvgp_jax.inference.problem import check_problem, posed
 from fvgp_jax.model.radial import Radial
 from fvgp_jax.numpyro import GaussianProcess

@@ -16,7 +16,7 @@ from oracles import PARAMS, assert_close, compilations, differences, flat
 import fvgp_jax as fv
 from fvgp_jax.gp import GP
 from fvgp_jax.inference import problem
-from fvgp_jax.inference.likelihood import gradient_of
+from fvgp_jax.inference.gradients import gradient_of
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers import lapack, triangular

@@ -11,7 +11,7 @@ from oracles import PARAMS, assert_close, differences, flat, matern32
 from scipy.stats import multivariate_normal
 
 import fvgp_jax as fv
-from fvgp_jax.inference.likelihood import gradient_of, gradients_with
+from fvgp_jax.inference.gradients import gradient_of, gradients_with
 from fvgp_jax.inference.posterior import state_of
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
