@@ -74,6 +74,9 @@ class _OnTables(BaseEstimator):
 class _GP(_OnTables):
     """The arguments of `fit`, and one GP for each column of targets."""
 
+    fit_: Any
+    posterior_: Any
+
     def __init__(
         self,
         model: Model | None = None,

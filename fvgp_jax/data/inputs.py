@@ -207,9 +207,14 @@ def as_sizes(value: Any, name: str, x: Array, valid: Array | bool = True) -> Arr
         return None
     sizes = as_per_point(value, name, x, x.dtype, scalar=True)
     require_non_negative(sizes, name, valid)
+    require_whole_trials(sizes, name, valid)
+    return sizes
+
+
+def require_whole_trials(sizes: Array, name: str, valid: Array | bool = True) -> None:
+    """Refuse fractions in the valid rows, if the sizes are `trials` and concrete."""
     if name == "trials" and not is_traced(sizes, valid):
         refuse_rows(np.asarray(sizes) % 1 != 0, valid, "trials is no whole number in {row}.")
-    return sizes
 
 
 def as_levels(value: Any, name: str = "q") -> Array:

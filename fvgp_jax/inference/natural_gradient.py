@@ -117,8 +117,8 @@ def best_sites(
     prior: Prior,
     data: Data,
     start: Approximation,
-    tolerance: Array,
-    share: Array,
+    tolerance: float,
+    share: float = 0,
     rule: type[Bound] = Bound,
 ) -> Approximation:
     """The best approximation, from the sites of `start`. It is not differentiable.

@@ -93,7 +93,8 @@ def predict_values(
     if noise_variance is not None:
         variance = variance + known_noise(noise_variance, x_new, x, shape, now.data)
     name, size = next(iter(sizes.items()), ("exposure", 1))
-    size = inputs.as_sizes(known_noise(size, x_new, x, shape, now.data, name), name, x)
+    size = known_noise(size, x_new, x, shape, now.data, name)
+    inputs.require_whole_trials(size, name)
     return _values(now, *(part.reshape(shape) for part in (mean, variance, size)))
 
 

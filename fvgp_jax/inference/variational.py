@@ -61,7 +61,7 @@ def _refined(prior: Prior, data: Data) -> Approximation:
     if _last_rule(prior.model, data) is Bound:
         return _from_nothing(prior, data)
     first = on_host(_from_nothing(prior, data, ROUGH))
-    found = best_sites(prior, data, first, *_ends(data, PRECISE), rule=Matching)
+    found = best_sites(prior, data, first, PRECISE[data.y.dtype], rule=Matching)
     return found._replace(bound=select(on_host(found.bound) > -np.inf, first.bound, found.bound))
 
 
@@ -84,12 +84,8 @@ def _lower_bound(prior: Prior, data: Data) -> Array:
     return _bound(step, closed, (read, values), found)
 
 
-def _ends(data: Data, tolerance: dict[Any, float]) -> Array:
-    return np.array([tolerance[data.y.dtype], 0], data.y.dtype)
-
-
 def _from_nothing(prior: Prior, data: Data, tolerance: dict[Any, float] = PRECISE) -> Approximation:
-    return best_sites(prior, data, Approximation.nothing(data), *_ends(data, tolerance))
+    return best_sites(prior, data, Approximation.nothing(data), tolerance[data.y.dtype])
 
 
 def _constant(solve: Callable[..., Approximation], prior: Prior, data: Data) -> Approximation:

@@ -1,6 +1,7 @@
 """Likelihoods of whole numbers: successes with a logit link, and events with a log link."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,8 @@ class _Counts(Family):
 class _Binomial(_Counts):
     """y successes in `trials` tries, each with the chance 1 / (1 + exp(-f))."""
 
-    name, size = "binomial", "trials"
+    name = "binomial"
+    size: str | None = "trials"
 
     def log_shape(self, y: Array, f: Array, size: Array, params: Params) -> Array:
         return _log_odds_terms(y, size - y, f)
@@ -79,11 +81,11 @@ class _Binomial(_Counts):
     def largest(self, size: Array) -> Array:
         return size
 
-    def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
+    def draw(self, key: Any, f: Array, size: Array, params: Params) -> Array:
         return jax.random.binomial(key, size, self.rate(f), dtype=f.dtype)
 
 
-def _log_odds_terms(successes: Array, failures: Array, f: Array) -> Array:
+def _log_odds_terms(successes: Any, failures: Any, f: Array) -> Array:
     return successes * log_sigmoid(f) + failures * log_sigmoid(-f)
 
 
@@ -156,7 +158,7 @@ class _Poisson(_Counts):
     def rate(self, f: Array) -> Array:
         return jnp.exp(f)
 
-    def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
+    def draw(self, key: Any, f: Array, size: Array, params: Params) -> Array:
         """As the binomial's limit: JAX's own Poisson draws are single precision."""
         rate, tries = size * self.rate(f), np.finfo(f.dtype).eps ** -0.6
         tries = jnp.ceil(tries * jnp.maximum(rate, 1))
@@ -198,7 +200,7 @@ class _NegativeBinomial(_Poisson):
         chance = log_sigmoid(f + _log(size) - jnp.log(shape))
         return jnp.log(y + shape) + chance
 
-    def draw(self, key: Array, f: Array, size: Array, params: Params) -> Array:
+    def draw(self, key: Any, f: Array, size: Array, params: Params) -> Array:
         (key, rate_key), shape = jax.random.split(key), 1 / params["dispersion"]
         factor = jax.random.gamma(rate_key, shape, f.shape, f.dtype) / shape
         return super().draw(key, f, size * factor, params)

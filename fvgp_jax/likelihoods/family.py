@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.stats import norm
 
-from fvgp_jax._base.arrays import Array
+from fvgp_jax._base.arrays import Array, PyTree
 from fvgp_jax.likelihoods import quadrature
 from fvgp_jax.likelihoods.base import Likelihood
 from fvgp_jax.parameters.trees import Params
@@ -97,12 +97,12 @@ class Family(Likelihood):
         def value(t: Array) -> Array:
             return jnp.floor(jnp.sinh(t)) if self.discrete else fixed[1] + fixed[2] * jnp.sinh(t)
 
-        def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def halve(state: PyTree) -> PyTree:
             (low, high, count), middle = state, (state[0] + state[1]) / 2
             reaches = self.cdf(value(middle), *fixed[1:]) >= fixed[0]
             return jnp.where(reaches, low, middle), jnp.where(reaches, middle, high), count + 1
 
-        def is_open(state: tuple[Array, Array, Array]) -> Array:
+        def is_open(state: PyTree) -> Array:
             return (value(state[1]) - value(state[0]) > int(self.discrete)) & (state[2] < _HALVINGS)
 
         ends = 0 * fixed[1] + (-0.5 if self.discrete else -_REACH), 0 * fixed[1] + _REACH

@@ -75,8 +75,8 @@ def _terms(log_function: Function, ends: Array, centre: Array, width: Array) -> 
     f = centre + width * (growth - 1 / growth).ravel() / 2
     weights = (half * weights[None] * width * (growth + 1 / growth)).ravel() / 2
     counts = jnp.isfinite(jax.lax.stop_gradient(jax.vmap(log_function)(f)))
-    f = jnp.where(counts, f, centre)  # where the slopes are finite too
-    return f, jnp.where(counts, jax.vmap(log_function)(f) + jnp.log(weights), -jnp.inf)
+    kept = jnp.where(counts, f, centre)  # where the slopes are finite too
+    return kept, jnp.where(counts, jax.vmap(log_function)(kept) + jnp.log(weights), -jnp.inf)
 
 
 def _tilted(log_function: Function, mean: Array, std: Array, *peak: Array) -> tuple[Array, Array]:

@@ -46,8 +46,8 @@ class BoundLoss(Loss):
     def approximation(self, prior: Prior, data: Data) -> Approximation:
         """For the loss's rows, which may come with another plan."""
         dtype = data.y.dtype
-        ends = (ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
-        found = on_host(best_sites(prior, data, self._best[0][1], *np.array(ends, dtype)))
+        tolerance, share = (ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
+        found = best_sites(prior, data, self._best[0][1], tolerance, share)
         value = float(found.bound + self.objective.log_prior(prior.params))
         if value > self._best[0][0]:
             self._best[0] = value, found

@@ -152,9 +152,8 @@ def regression_at(loss: Loss, point: Array) -> tuple[Prior, Data]:
     prior, data = prior_at(loss, point), loss.objective.data
     if prior.model.likelihood is None:
         return prior, data
-    warm = isinstance(loss, BoundLoss) and is_eager()
-    found = loss.approximation(prior, data) if warm else unrefined(prior, data)
-    return gaussian(prior), found.regression(data)
+    solve = loss.approximation if isinstance(loss, BoundLoss) and is_eager() else unrefined
+    return gaussian(prior), solve(prior, data).regression(data)
 
 
 def prior_at(loss: Loss, point: Array) -> Prior:
