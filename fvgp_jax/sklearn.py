@@ -33,7 +33,8 @@ from fvgp_jax.inference import (
     predict_values,
     sample,
 )
-from fvgp_jax.likelihoods import bernoulli, student_t
+from fvgp_jax.likelihoods import bernoulli, binomial, negative_binomial, poisson, student_t
+from fvgp_jax.likelihoods.family import Family
 from fvgp_jax.mixture import Mixture, Stations, fit_mixture, predict_mixture
 from fvgp_jax.model.model import Model
 from fvgp_jax.training import fit
@@ -90,6 +91,11 @@ class _GP(_OnTables):
         self.model, self.params, self.bounds = model, params, bounds
         self.fixed, self.priors, self.starts = fixed, priors, starts
 
+    def _model(self) -> Model:
+        if not isinstance(self.model, Model | None):
+            raise TypeError(f"model must be a Model, as Model(kernel), not {self.model!r}.")
+        return self.model or Model()
+
     def _fit(self, model: Model, X: Table, targets: np.ndarray) -> Self:
         options = {
             name: getattr(self, name) for name in ("params", "bounds", "fixed", "priors", "starts")
@@ -133,17 +139,23 @@ class GPRegressor(RegressorMixin, _GP):
     def fit(self, X: Any, y: Any) -> GPRegressor:
         """Train on X, (N, D), and y, (N,) or (N, T)."""
         X, y = self._training(X, y, multi_output=True)
-        return self._fit(self.model or Model(), X, y.reshape(len(y), -1))
+        model = self._model()
+        if model.likelihood is binomial or not isinstance(model.likelihood, Family | None):
+            raise ValueError(
+                "GPRegressor has no trials, and cannot predict from a likelihood of your own. Use "
+                "fit, condition and predict_values."
+            )
+        return self._fit(model, X, y.reshape(len(y), -1))
 
     def predict(self, X: Any, return_std: bool = False, return_cov: bool = False) -> Any:
         """The mean at X, (M, D), as (M,); and a new measurement's std, (M,), or covariance, (M, M).
 
-        For T outputs, each has a last axis T.
+        For T outputs, each has a last axis T. For counts, the first is the median of the rate.
         """
         if return_std and return_cov:
             raise RuntimeError("At most one of return_std or return_cov can be requested.")
         X = self._new(X)
-        mean, variance = self._each(lambda post: tuple(_values(post, X)))
+        mean, variance = self._each(lambda post: _typical(_values(post, X)))
         if return_cov:
             return mean, self._each(lambda post: _covariance(post, X))
         return (mean, np.sqrt(variance)) if return_std else mean
@@ -164,6 +176,15 @@ class GPRegressor(RegressorMixin, _GP):
 
 def _values(post: Posterior, X: Table) -> Values:
     return predict_values(post, X, noise_variance=0)
+
+
+def _typical(values: Values) -> tuple[Any, Any]:
+    """The mean and the variance. For counts the first is the median rate: where f is uncertain,
+    the mean of exp(f) is set by a far tail that the data would rule out.
+    """
+    mean, variance = values
+    counts = values.likelihood in (poisson, negative_binomial)
+    return np.exp(values.latent_mean) if counts else mean, variance
 
 
 def _covariance(post: Posterior, X: Table) -> np.ndarray:
@@ -199,7 +220,11 @@ class GPClassifier(ClassifierMixin, _GP):
         classes, numbers = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]}. Pass rows of at least two.")
-        model = self.model or Model()
+        model = self._model()
+        if isinstance(model.likelihood, Family) and model.likelihood is not bernoulli:
+            raise ValueError(
+                f"Classes need bernoulli or a link of your own, not {model.likelihood}."
+            )
         if model.likelihood is None:
             own = None if model.noise is noise.constant else model.noise
             model = replace(model, likelihood=bernoulli, noise=own)

@@ -137,6 +137,15 @@ def test_sklearn_classifier():
     assert estimator.score(x[100:], labels[100:]) > 0.9 and -np.log(chances).mean() < 0.2
 
 
+def test_sklearn_regressor_follows_an_outbreak_that_has_ended():
+    x = np.arange(100.0)[:, None]
+    y = np.random.default_rng(0).poisson(200 * np.exp(-(((x[:, 0] - 30) / 6) ** 2) / 2))
+    estimator = GPRegressor(fv.Model(likelihood=fv.likelihoods.poisson)).fit(x, y)
+    assert estimator.score(x, y) > 0.98 and estimator.predict([[99], [107]]).max() < 0.1
+    with pytest.raises(ValueError, match="need bernoulli"):
+        GPClassifier(estimator.model).fit(x, y > 0)
+
+
 def test_counts_are_plotted_as_rates():
     model, counts = fv.Model(likelihood=fv.likelihoods.poisson), np.arange(len(X)) % 4
     params = {"variance": 1, "lengthscale": 0.3, "mean": 0}

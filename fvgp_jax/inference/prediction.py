@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from fvgp_jax import means
 from fvgp_jax._base.arrays import Array, namespace, on_host
@@ -32,6 +33,10 @@ class Prediction(NamedTuple):
     def std(self) -> jax.Array:
         """The standard deviation, (M,)."""
         return namespace(self.variance).sqrt(self.variance)
+
+    def log_prob(self, y: Any) -> Array:
+        """The log of the normal density at y, (M,), as for `Values`."""
+        return Values(identity, {}, *self, np.ones(self.mean.shape, self.mean.dtype)).log_prob(y)
 
 
 def predict(

@@ -15,6 +15,7 @@ from fvgp_jax._base.placement import placed_like
 from fvgp_jax._base.precision import jit
 from fvgp_jax._base.pytrees import STATIC, pytree
 from fvgp_jax.data import inputs
+from fvgp_jax.data.tables import is_table
 from fvgp_jax.likelihoods.base import Likelihood
 from fvgp_jax.likelihoods.family import Family, identity
 from fvgp_jax.parameters.trees import Params
@@ -64,6 +65,11 @@ class Values:
         result = on_host(map_points(function, rows, _NUMBERS, self.params))
         return result.reshape(*parts[0].shape, result.shape[1])
 
+    def _read(self, y: Any) -> Array:
+        """A data frame has a row for each point, though it has one column."""
+        values = inputs.as_floats(y, "y")
+        return values[:, 0] if is_table(y) and values.shape == (*self.size.shape, 1) else values
+
     def _one(self, method: str, *values: Array) -> Array:
         return placed_like(self._each(method, *values)[..., 0], self.latent_mean)
 
@@ -90,12 +96,12 @@ class Values:
 
     def log_prob(self, y: Any) -> Array:
         """The log density at y, or for counts the log of its chance; -inf where it cannot be."""
-        return self._one("log_marginal", inputs.as_floats(y, "y"))
+        return self._one("log_marginal", self._read(y))
 
     def cdf(self, y: Any) -> Array:
         """P(Y ≤ y)."""
         self._family("cdf")
-        return self._one("cdf", inputs.as_floats(y, "y"))
+        return self._one("cdf", self._read(y))
 
     def quantile(self, q: Any) -> Array:
         """The smallest y with `cdf(y)` ≥ q. A column of T levels, (T, 1), gives (T, M)."""

@@ -25,7 +25,10 @@ _NO_EXPOSURE = 1e-30  # stands for 0, whose logarithm would make slopes NaN
 def _spread_out(hints: Hints, values: Array, centre: Array, least: float) -> Array:
     """The values, (N,), around another centre; stretched if they spread less than so far."""
     xp, apart = hints.xp, values - hints.mean(values)
-    apart = xp.where(xp.abs(apart).max(where=hints.valid, initial=0) > 1e-4, apart, 0)
+    # Equal values would make the centre the scale, and that depends on the unit of an exposure.
+    alternating = (np.arange(len(values)) % 2 - 0.5).astype(values.dtype)
+    varies = xp.abs(apart).max(where=hints.valid, initial=0) > 1e-4
+    apart = xp.where(varies, apart, alternating - hints.mean(alternating))
     spread = xp.sqrt(hints.mean(apart**2))
     return centre + apart * xp.maximum(least / xp.where(spread > 0, spread, least), 1)
 

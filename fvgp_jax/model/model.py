@@ -15,7 +15,7 @@ from fvgp_jax.data.levels import Categories, without_codes
 from fvgp_jax.data.schema import Column, Schema, categories_of, describe_category
 from fvgp_jax.kernels.base import Columns, Kernel, parts_of, walk
 from fvgp_jax.kernels.categories import for_columns, frozen_along, without_categories
-from fvgp_jax.likelihoods.base import LogProb, as_likelihood
+from fvgp_jax.likelihoods.base import Likelihood, LogProb, as_likelihood
 from fvgp_jax.parameters.hints import Defaults, Hints, defaults_of, name_clash
 from fvgp_jax.parameters.trees import Params
 
@@ -58,6 +58,8 @@ class Model:
     def __post_init__(self) -> None:
         if self.noise is _USUAL:
             vars(self)["noise"] = noises.constant if self.likelihood is None else None
+        if isinstance(self.kernel, Likelihood):
+            raise TypeError(f"The first argument is the kernel. Pass likelihood={self.kernel}.")
         if not (self.likelihood is None or callable(self.likelihood)):
             raise TypeError(
                 f"likelihood must be a function, as likelihoods.poisson is, not "

@@ -19,6 +19,7 @@ from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.optimize.loss import Loss
 
 _SHARE_LEFT = 1e-3  # of what a step of the search has changed; with more, it takes more steps
+_TO_RANK = 1.0  # the same without a gradient, where a global search only ranks its points
 
 
 @pytree
@@ -43,10 +44,10 @@ class BoundLoss(Loss):
     def _prior(self, point: Array) -> Prior:
         return (Tiled if self.in_place else Prior)(self.objective.model, self.space.params(point))
 
-    def approximation(self, prior: Prior, data: Data) -> Approximation:
-        """For the loss's rows, which may come with another plan."""
-        dtype = data.y.dtype
-        tolerance, share = (ROUGH[dtype], _SHARE_LEFT) if self.rough else (PRECISE[dtype], 0)
+    def approximation(self, prior: Prior, data: Data, share: float = 0) -> Approximation:
+        """For the loss's rows, which may come with another plan. See `best_sites` for the share."""
+        share = max(share, _SHARE_LEFT * self.rough)
+        tolerance = (ROUGH if share else PRECISE)[data.y.dtype]
         found = best_sites(prior, data, self._best[0][1], tolerance, share)
         value = float(found.bound + self.objective.log_prior(prior.params))
         if value > self._best[0][0]:
@@ -74,5 +75,5 @@ class BoundLoss(Loss):
             return super().at(points)
         data, log_prior = self.objective.data, self.objective.log_prior
         priors = map(self._prior, np.asarray(points))
-        values = [self.approximation(p, data).bound + log_prior(p.params) for p in priors]
+        values = [self.approximation(p, data, _TO_RANK).bound + log_prior(p.params) for p in priors]
         return -np.array(values, points.dtype)

@@ -25,6 +25,7 @@ from fvgp_jax.parameters.trees import Params, merged
 from fvgp_jax.training.defaults import resolve
 from fvgp_jax.training.moving import with_inputs_learned
 from fvgp_jax.training.objective import Fit, loss_of, result
+from fvgp_jax.training.outliers import start_with_features
 from fvgp_jax.training.priors import LogPrior, ParameterPrior, Priors
 from fvgp_jax.training.retries import RETRIES, Retries
 from fvgp_jax.training.settling import settle
@@ -115,6 +116,15 @@ def fit(
         ended = search(problem, warm.optimizer, spread_starts(loss.space, count))
     limits = Limits.of(warm.loss.space, tolerance, max(max_steps - warm.steps, 1))
     warm, outcome = settle(warm, ended, data, partial(problem.search_alone, warm.optimizer), limits)
+    if (
+        retries
+        and (start := start_with_features(fit, model, data, bounds, warm.loss, outcome.point))
+        is not None
+    ):
+        afresh = warm.loss.with_data(warm.loss.objective.data)  # without the first search's sites
+        other = on_host(problem.search_alone(rule_in(afresh.space), afresh, limits, start))
+        better = other if other.loss < outcome.loss else outcome
+        outcome = better._replace(steps=outcome.steps + other.steps)
     return warm.finished(result(warm.loss, outcome, data))
 
 

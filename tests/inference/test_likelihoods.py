@@ -249,6 +249,25 @@ def test_outliers_of_any_size_do_little_in_any_units():
     assert_allclose(*means, atol=1e-3)
 
 
+@pytest.mark.parametrize("height", [10, 50])
+def test_a_peak_is_no_run_of_outliers(height):
+    x, model = np.linspace(0, 10, 120), fv.Model(likelihood=likelihoods.student_t)
+    y = height * np.exp(-8 * (x - 5) ** 2) + 0.3 * np.random.default_rng(0).normal(size=120)
+    y[20] = -999
+    post = fv.condition(model, fv.fit(model, data := fv.Data(x, y)), data)
+    assert_allclose(fv.predict(post, [x[20], 5]).mean, [0, height], atol=1)
+
+
+def test_no_events_give_one_answer_in_any_unit_of_exposure():
+    model, means = fv.Model(likelihood=likelihoods.poisson), []
+    for unit in (1e-3, 1e6):
+        data = fv.Data(np.arange(60), np.zeros(60), exposure=unit)
+        post = fv.condition(model, fv.fit(model, data), data)
+        means.append(fv.predict_values(post, [30], exposure=unit).mean[0])
+    assert_allclose(*means, rtol=1e-3)
+    assert means[0] < 3 / 60
+
+
 def test_a_function_of_ones_own(tmp_path):
     scale = [1.0]
 

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
@@ -78,6 +79,8 @@ def test_gaussian_noise():
     )
     assert_allclose(list(values), [mean, variance])
     assert_allclose(values.log_prob([1, 2]), normal.logpdf([1, 2]))
+    assert_allclose(values.log_prob(pd.DataFrame({"y": [1, 2]})), normal.logpdf([1, 2]))
+    assert_allclose(fv.Prediction(mean, variance).log_prob([1, 2]), normal.logpdf([1, 2]))
     assert_allclose(values.cdf(1), normal.cdf(1))
     assert_allclose(values.quantile(0.1), normal.ppf(0.1))
     assert_allclose(values.sample(jax.random.key(0), 10_000).var(axis=0), variance, rtol=0.05)
