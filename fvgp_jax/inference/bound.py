@@ -21,12 +21,14 @@ from fvgp_jax.inference.sites import (
 from fvgp_jax.model.prior import Prior
 from fvgp_jax.model.tiled import Tiled
 from fvgp_jax.solvers.exact import solver_of
+from fvgp_jax.solvers.gaussian import JITTER
 from fvgp_jax.solvers.prepared import plan_of
 from fvgp_jax.solvers.smoothing import Smoothed, from_gradient
 
 # A site's precision is at least this share of its squared slope, and the share's square over the
 # prior variance. A flatter site's made-up value would be so far off that its digits are lost.
 _FLATTEST = {np.dtype(np.float64): 1e-5, np.dtype(np.float32): 3e-3}
+_SHARPEST = 1e-3  # of the floor of the noise; a solver cannot tell a sharper site from none
 _ROUNDING = 10  # units in the last place, by which each row's terms may be off
 
 
@@ -116,7 +118,8 @@ class Bound(NamedTuple):
         xp, (precision, slope) = namespace(sites, mean), sites
         noise, eps = 1 / precision, np.finfo(mean.dtype).eps
         log_det, more, diagonal, solve = self.smoothed(noise, noise * (slope - solved))
-        counts = diagonal != 0
+        counts = (diagonal != 0) | (more != 0)  # either may be lost to rounding
+        resolved = (noise > _SHARPEST * JITTER[mean.dtype] * self.variance).all()
         own = 1 - noise * diagonal  # the share of a row's precision that is its site's
         variance = xp.clip(noise * own, eps**2 * self.variance, self.variance)
         constant = (
@@ -128,11 +131,13 @@ class Bound(NamedTuple):
             value, *asked = self.asked(Approximation(precision, solved, mean, variance, constant))
             bound = constant + xp.sum(value - solved * (mean - self.mean) / 2, where=counts)
             wanted = xp.where(counts[None], xp.stack([asked[0] - precision, asked[1] - solved]), 0)
-            bound = xp.where(xp.isfinite(bound + wanted.sum()), bound, -np.inf)
             # The factor is that of a K with errors of its own last place.
             sizes = _ROUNDING + xp.abs(value) + cancelled + self.variance * (diagonal + solved**2)
+            rounding = _ROUNDING * eps * xp.sum(sizes, where=counts)
+            sound = xp.isfinite(bound + wanted.sum()) & (rounding < xp.abs(bound) + len(mean))
+            bound = xp.where(sound & resolved, bound, -np.inf)
             found = Approximation(precision, solved, mean, xp.where(counts, variance, 0), bound)
-            return Point(found, wanted, _ROUNDING * eps * xp.sum(sizes, where=counts))
+            return Point(found, wanted, rounding)
 
         mean = xp.where(counts, mean + noise * (slope - solved - more), mean)
         return Factored(with_mean(mean, solved + more), with_mean, solve)

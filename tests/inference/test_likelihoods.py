@@ -185,6 +185,13 @@ def test_fit_ends_at_the_optimum_and_the_rest_works(name, tmp_path):
         assert_allclose(fv.predict(copy, [0.3, 2]), got, rtol=1e-9)
 
 
+def test_a_global_search_finds_no_false_optimum_far_away():
+    counts = np.random.default_rng(0).poisson(11, 60)
+    model, data = fv.Model(likelihood=likelihoods.poisson), fv.Data(np.arange(60), counts)
+    found = fv.fit_global(jax.random.key(0), model, data)
+    assert_allclose(found.log_posterior, fv.fit(model, data).log_posterior, atol=0.5)
+
+
 def test_a_ragged_batch_equals_its_members():
     (model, _, first), second = problem("binomial", 24), problem("binomial", 17, seed=1)[2]
     batch = jax.vmap(lambda data: fv.fit(model, data, retries=0))(fv.stack([first, second]))
