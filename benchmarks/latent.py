@@ -1,17 +1,14 @@
 """Counts in time and classes in the plane, beside GPBoost: held-out log loss, time and memory.
 
-The data are simulated from a Matérn-3/2 process, which both libraries assume. With `--folder`, the
-classes are also whether a pixel of the Heaton satellite image is warmer than the median. Each run
-is a new process, so compilation counts. Needs `gpboost`.
+The data are simulated from a Matérn-3/2 process, which both libraries assume. Each run is a new
+process, so compilation counts. Needs `gpboost`.
 """
-
-from pathlib import Path
 
 import numpy as np
 from scipy import stats
 from scipy.special import logsumexp
 
-from benchmarks.harness import arguments, digits, header, isolated, load, once, row
+from benchmarks.harness import arguments, digits, header, isolated, once, row
 
 HELD_OUT = 5000
 
@@ -24,16 +21,12 @@ def field(x, length, rng, waves=3000):
     return np.concatenate([part.sum(axis=1) for part in parts]) * (2 / waves) ** 0.5
 
 
-def problem(name, folder):
+def problem(name):
     """The likelihood's name, then x and y to train on, and those that are held out."""
     rng = np.random.default_rng(0)
     if name == "counts":
         x = rng.uniform(size=(100_000 + HELD_OUT, 1))
         y = rng.poisson(np.exp(1 + field(x, 0.002, rng)))
-    elif name == "satellite":
-        x, warmth = load(Path(folder), "regression", "heaton_train")
-        rows = rng.permutation(len(x))[: 50_000 + HELD_OUT]
-        x, y = x[rows], warmth[rows] > np.median(warmth)
     else:
         x = rng.uniform(size=(50_000 + HELD_OUT, 2))
         f = 2 * field(x, {"smooth": 0.2, "detailed": 0.05}[name], rng)
@@ -83,8 +76,8 @@ def gpboost(kind, x, y, x_new, points):
     return found["mu"], found["var"]
 
 
-def scores(library, name, folder, points):
-    kind, x, y, x_new, y_new = problem(name, folder)
+def scores(library, name, points):
+    kind, x, y, x_new, y_new = problem(name)
     seconds, (mean, variance) = once(lambda: tuple(library(kind, x, y, x_new, points)))
     nodes, weights = np.polynomial.hermite_e.hermegauss(60)
     f, y_new = mean[:, None] + variance[:, None] ** 0.5 * nodes, y_new[:, None]
@@ -102,12 +95,11 @@ if __name__ == "__main__":
         problems=["counts", "smooth", "detailed"],
         libraries=["ours", "gpboost"],
         points=[200, 500],
-        folder=[""],
     )
     header("Problem", "Library", "Log loss", "Seconds", "GB")
-    for name in options.problems + ["satellite"] * any(options.folder):
+    for name in options.problems:
         for library in options.libraries:
             for points in options.points if library == "ours" and name != "counts" else [0]:
-                got = isolated(scores, globals()[library], name, options.folder[0], points)
+                got = isolated(scores, globals()[library], name, points)
                 label = f"{library}, {points} points" if points else library
                 row(name, label, f"{got['loss']:.4f}", *map(digits, list(got.values())[1:]))

@@ -73,10 +73,10 @@ def _terms(log_function: Function, ends: Array, centre: Array, width: Array) -> 
     half = jnp.diff(t)[:, None] / 2
     growth = jnp.exp(t[:-1, None] + half * (1 + nodes[None]))
     f = centre + width * (growth - 1 / growth).ravel() / 2
-    weights = (half * weights[None] * width * (growth + 1 / growth)).ravel() / 2
+    spans = (half * weights[None] * width * (growth + 1 / growth)).ravel() / 2
     counts = jnp.isfinite(jax.lax.stop_gradient(jax.vmap(log_function)(f)))
     kept = jnp.where(counts, f, centre)  # where the slopes are finite too
-    return kept, jnp.where(counts, jax.vmap(log_function)(kept) + jnp.log(weights), -jnp.inf)
+    return kept, jnp.where(counts, jax.vmap(log_function)(kept) + jnp.log(spans), -jnp.inf)
 
 
 def _tilted(log_function: Function, mean: Array, std: Array, *peak: Array) -> tuple[Array, Array]:

@@ -41,14 +41,16 @@ def start_with_features(
     if alike.max() < _AROUND - 1:
         return None
 
-    def shared(tree: Any) -> Any:
-        return {name: part for name, part in tree.items() if name not in student_t.reads}
-
     start, lone = space.unflatten(space.start), rows[aside][alike < _AROUND / 2]
     gaussian = replace(model, likelihood=None, noise=model.noise or noise.constant)
     kept = data.unchecked(valid=data.valid & ~np.isin(np.arange(len(data.y)), lone))
-    bounds = shared(bounds) if isinstance(bounds, dict) else bounds
-    params = on_host(fit(gaussian, kept, params=shared(start), bounds=bounds).params)
+    bounds = _shared(bounds) if isinstance(bounds, dict) else bounds
+    params = on_host(fit(gaussian, kept, params=_shared(start), bounds=bounds).params)
     leaves = jax.tree.leaves({name: params.get(name, own) for name, own in start.items()})
     values = np.concatenate([np.ravel(leaf) for leaf in leaves])
     return space.coordinates(np.clip(values, space.low, space.high)).astype(point.dtype)
+
+
+def _shared(tree: dict[str, Any]) -> dict[str, Any]:
+    """The entries that a Gaussian model has too."""
+    return {name: part for name, part in tree.items() if name not in student_t.reads}
