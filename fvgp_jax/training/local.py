@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fvgp_jax._base.arrays import Array, is_traced, on_host
+from fvgp_jax._base.arrays import Array, is_eager, is_traced, on_host
 from fvgp_jax._base.control import map_rows
 from fvgp_jax._base.pytrees import stack_trees, take
 from fvgp_jax.data.data import Data
@@ -112,19 +112,20 @@ def fit(
         problem, ended = _best_problem(from_its_start, problems, tolerance, traced=traced)
         problem = replace(problem, loss=problem.loss.with_data(rows))
         warm = warm._replace(loss=problem.loss, optimizer=rule_in(problem.loss.space))
-    elif count > 1 or not warm.steps:  # else the warm start has made the retries
+    elif count > 1 or not warm.steps:  # else a warm start has been made
         ended = search(problem, warm.optimizer, spread_starts(loss.space, count))
+    elif warm.planned_at is None:  # by a coarser solver, which has left the retries to this one
+        ended = on_host(search(problem, warm.optimizer, warm.point[None]))
     limits = Limits.of(warm.loss.space, tolerance, max(max_steps - warm.steps, 1))
     warm, outcome = settle(warm, ended, data, partial(problem.search_alone, warm.optimizer), limits)
-    if (
-        retries
-        and (start := start_with_features(fit, model, data, bounds, warm.loss, outcome.point))
-        is not None
-    ):
-        afresh = warm.loss.with_data(warm.loss.objective.data)  # without the first search's sites
-        other = on_host(problem.search_alone(rule_in(afresh.space), afresh, limits, start))
-        better = other if other.loss < outcome.loss else outcome
-        outcome = better._replace(steps=outcome.steps + other.steps)
+    if retries and is_eager() and (left := limits.max_steps - outcome.steps) > 0:
+        start = start_with_features(fit, model, data, bounds, warm.loss, outcome.point)
+        if start is not None:
+            afresh = warm.loss.with_data(warm.loss.objective.data)  # without the sites so far
+            limits = limits._replace(max_steps=np.asarray(left))
+            other = on_host(problem.search_alone(rule_in(afresh.space), afresh, limits, start))
+            better = other if other.loss < outcome.loss else outcome
+            outcome = better._replace(steps=outcome.steps + other.steps)
     return warm.finished(result(warm.loss, outcome, data))
 
 

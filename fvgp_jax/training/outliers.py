@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from fvgp_jax import noise
-from fvgp_jax._base.arrays import Array, is_eager, on_host
+from fvgp_jax._base.arrays import Array, on_host
 from fvgp_jax.data.data import Data
 from fvgp_jax.likelihoods import student_t
 from fvgp_jax.model.model import Model
@@ -27,7 +27,7 @@ def start_with_features(
     """In an eager call, if the fit at this point sets neighbouring rows aside: the point of a
     Gaussian fit that keeps those, and leaves out the lone ones. Else None.
     """
-    if not (model.likelihood is student_t and isinstance(loss, BoundLoss) and is_eager()):
+    if not (model.likelihood is student_t and isinstance(loss, BoundLoss)):
         return None
     prior, space, data = prior_at(loss, point), loss.space, on_host(data.plain())
     rows, found = np.flatnonzero(data.valid), loss.approximation(prior, loss.objective.data)

@@ -320,6 +320,15 @@ def test_single_precision():
     assert fv.fit(model, single).converged
 
 
+def test_a_first_search_at_low_rank_leaves_room_for_retries():
+    rng, model = np.random.default_rng(0), fv.Model(likelihood=likelihoods.poisson)
+    x = np.linspace(0, 1, 1200)
+    f = 1 + 3 * x + 0.4 * np.sin(700 * x)
+    data = fv.Data(x, rng.poisson(np.exp(f)))
+    got = fv.predict(fv.condition(model, fv.fit(model, data), data), x)
+    assert np.std(got.mean - f) < 0.2  # 0.28 for the trend alone
+
+
 def test_many_rows_reach_the_optimum_on_every_solver():
     rng, model = np.random.default_rng(0), fv.Model(likelihood=likelihoods.bernoulli)
     x = rng.uniform(size=1200)
